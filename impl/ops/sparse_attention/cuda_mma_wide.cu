@@ -156,12 +156,18 @@ __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared<k
     queries.score<kType>(shared, stage, products, [&] {
       if (!kBytes && tile > 0) barrier_arrive(kKeysRead, kThreads);
     });
+    // One branch for all that prepare() might do, since each would lengthen the step.
+    const bool unusual =
+        __any_sync(kAllLanes, masked || !(task.p.scale > 0) || task.outputs.max_logits);
     trade(shared, tile, products);
-    const float factor = softmax.prepare(task, products[0], [&](auto& x) {
-      if (!masked) return;
+    float factor = task.p.scale * kLog2E;
+    if (__builtin_expect(unusual, 0)) {
+      factor = softmax.prepare(task, products[0], [&](auto& x) {
+        if (!masked) return;
 #pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) x[i] = slots[i / 4 * 8 + i % 2] < 0 ? -kInfinity : x[i];
-    });
+        for (int i = 0; i < kKeys / 2; ++i) x[i] = slots[i / 4 * 8 + i % 2] < 0 ? -kInfinity : x[i];
+      });
+    }
     bool decayed = false;
     softmax.admit(products[0], factor, [&](const auto& decay) {
       if (lane_id() % 4 == 0) shared.decay[tile & 1][warp][lane_id() / 4] = {decay[0], decay[1]};
