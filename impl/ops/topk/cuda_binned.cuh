@@ -46,13 +46,14 @@ struct RunMasks {
   uint32_t sure = 0;  // Above the threshold's bin.
   int first = 0;      // The run's place in its tile.
 
-  template <int kUnits>
-  __device__ __forceinline__ static RunMasks of(const uint16_t* codes, int bin) {
-    RunMasks masks = {.first = thread_id() * kUnits * kUnitCodes};
+  // Of the thread's kRuns adjacent runs, that numbered `run`.
+  template <int kUnits, int kRuns = 1>
+  __device__ __forceinline__ static RunMasks of(const uint16_t* codes, int bin, int run = 0) {
+    RunMasks masks = {.first = (thread_id() * kRuns + run) * kUnits * kUnitCodes};
+    const uint32_t position = unit_position(threadIdx.x * kRuns * kUnits) ^ run * kUnits;
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
-      const uint4 unit =
-          reinterpret_cast<const uint4*>(codes)[unit_position(threadIdx.x * kUnits) ^ i];
+      const uint4 unit = reinterpret_cast<const uint4*>(codes)[position ^ i];
       masks.listed += codes_at_least(unit, bin) << i * kUnitCodes;
       masks.sure += codes_at_least(unit, bin + 1) << i * kUnitCodes;
     }
@@ -130,50 +131,79 @@ class BinnedSelection {
   __device__ __forceinline__ void list_slice() {
     end_candidate_ = found_.inside_before;
 #pragma unroll 1
-    for (int begin = slice_.begin, at = 0;; at += kTile) {
-      list_tile(codes_ + at, begin);
-      begin += kTile;
+    for (int begin = slice_.begin, at = 0;;) {
+      const int places = min(slice_.end - begin, kept_ - at);
+      const uint16_t* codes = codes_ + at;
+      const int bin = found_.bin;
+      if (places > kTile) {
+        list_runs({RunMasks::of<4, 2>(codes, bin, 0), RunMasks::of<4, 2>(codes, bin, 1)}, begin);
+      } else {
+        list_runs({places > kTile / 2   ? RunMasks::of<4>(codes, bin)
+                   : places > kTile / 4 ? RunMasks::of<2>(codes, bin)
+                                        : RunMasks::of<1>(codes, bin)},
+                  begin);
+      }
+      const int step = places > kTile ? 2 * kTile : kTile;
+      begin += step;
       if (begin >= slice_.end) return;
-      if (at + kTile >= kept_) [[unlikely]] {
+      at += step;
+      if (at >= kept_) [[unlikely]] {
         bin_places<false>(slice_, begin, min(begin + kept_, slice_.end), nullptr, codes_, kept_,
                           [&] { return shared_.binning; });
-        at = -kTile;
+        at = 0;
       }
       __syncthreads();
     }
   }
 
-  __device__ __forceinline__ void list_tile(const uint16_t* codes, int begin) {
+  // Lists up to kRuns tiles from place `begin`, with one prefix sum.
+  template <int kRuns>
+  __device__ __forceinline__ void list_runs(const RunMasks (&runs)[kRuns], int begin) {
     const int places = slice_.end - begin;
-    const RunMasks masks = places > kTile / 2   ? RunMasks::of<4>(codes, found_.bin)
-                           : places > kTile / 4 ? RunMasks::of<2>(codes, found_.bin)
-                                                : RunMasks::of<1>(codes, found_.bin);
-    const uint32_t in_slice = __funnelshift_lc(UINT32_MAX, 0, max(places - masks.first, 0));
-    uint32_t listed = masks.listed & in_slice;
-    uint32_t unsure = listed & ~masks.sure;
-    const int first_place = begin + masks.first;
-    float score = unsure != 0 ? slice_.at(first_place + highest_bit(unsure)) : 0;
+    uint32_t listed[kRuns];
+    uint32_t unsure[kRuns] = {};
+    float scores[kRuns];
+    const auto last_unsure_score = [&](int run) {
+      return unsure[run] != 0 ? slice_.at(begin + runs[run].first + highest_bit(unsure[run])) : 0;
+    };
+    int counts = 0;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const uint32_t in_slice = __funnelshift_lc(UINT32_MAX, 0, max(places - runs[run].first, 0));
+      listed[run] = runs[run].listed & in_slice;
+      unsure[run] = listed[run] & ~runs[run].sure;
+      scores[run] = last_unsure_score(run);
+      counts += __popc(listed[run]) + (__popc(unsure[run]) << kHalfBits);
+    }
 
-    const int counts = __popc(listed) + (__popc(unsure) << kHalfBits);
     const PrefixSum<int> prefix = block_prefix_sum(counts, shared_.warp_totals);
-    const int first_entry = listed_ + (prefix.before & ((1 << kHalfBits) - 1));
+    int first_entries[kRuns] = {listed_ + (prefix.before & ((1 << kHalfBits) - 1))};
+    if constexpr (kRuns == 2) first_entries[1] = first_entries[0] + __popc(listed[0]);
     const int first_candidate = end_candidate_ + (prefix.before >> kHalfBits);
     listed_ += prefix.total & ((1 << kHalfBits) - 1);
     end_candidate_ += prefix.total >> kHalfBits;
-    if (places <= kTile) team_.report(listed_);
+    if (places <= kRuns * kTile) team_.report(listed_);
 
-    if (__any_sync(kAllLanes, unsure != 0)) {
+    if (__any_sync(kAllLanes, counts >= 1 << kHalfBits)) {
       int candidate = first_candidate;
-      while (unsure != 0) {
-        const uint32_t bit = 1U << highest_bit(unsure);
-        const uint32_t order = order_of(first_entry + __popc(listed & (bit - 1)));
-        shared_.candidates[candidate++] = uint64_t{rank_key(score)} << 32 | flip_for_ties(order);
-        unsure ^= bit;
-        if (unsure != 0) score = slice_.at(first_place + highest_bit(unsure));
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        while (unsure[run] != 0) {
+          const uint32_t bit = 1U << highest_bit(unsure[run]);
+          const uint32_t order = order_of(first_entries[run] + __popc(listed[run] & (bit - 1)));
+          shared_.candidates[candidate++] =
+              uint64_t{rank_key(scores[run])} << 32 | flip_for_ties(order);
+          unsure[run] ^= bit;
+          scores[run] = last_unsure_score(run);
+        }
       }
       team_.publish(first_candidate, candidate);
     }
-    list_run(list_ + first_entry, listed, first_place - slice_.head, places <= kTile / 4);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      list_run(list_ + first_entries[run], listed[run], begin + runs[run].first - slice_.head,
+               kRuns == 1 && places <= kTile / 4);
+    }
   }
 
   __device__ __forceinline__ static void list_run(int* entry, uint32_t bits, int first_index,
