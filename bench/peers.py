@@ -151,10 +151,15 @@ def _deep_gemm(case: Case, arguments: Arguments) -> Call | None:
     return lambda: deep_gemm.fp8_mqa_logits(query, keys, weights, starts, lens, False)
 
 
+# A case's turns share one query, as indexattn's do, or it would be cold in L2 for the peer alone.
+@functools.lru_cache(maxsize=1)
+def _with_padded_heads(query: Tensor) -> Tensor:
+    return pad(query, (0, 0, 0, -query.shape[1] % _FLASH_MLA_HEADS))
+
+
 def _flash_mla(case: Case, arguments: Arguments) -> Call:
     flash_mla, cache, slots = library("flash_mla"), arguments["cache"], arguments["slots"]
-    query = pad(arguments["query"], (0, 0, 0, -case.heads % _FLASH_MLA_HEADS))
-    scale = arguments["scale"]
+    query, scale = _with_padded_heads(arguments["query"]), arguments["scale"]
     if "bf16" in case.tags:
         return lambda: flash_mla.flash_mla_sparse_fwd(query, cache[:, None], slots[:, None], scale)
     cache, plan = cache.view(-1, PAGE_SIZE, 1, KV_ROW_BYTES), flash_mla.get_mla_metadata()[0]
