@@ -67,28 +67,39 @@ __device__ __forceinline__ void multiply_keys(uint32_t queries, uint32_t keys,
   }
 }
 
-// Weights are made a step at a time, so that their exponentials overlap the products.
+template <typename S>
+using Weights = uint32_t[S::kKeys / 16][S::kSlabs][4];
+
+// All at once, which frees half of the products' registers for loading values ahead.
 template <DType kType, typename S>
-__device__ __forceinline__ void multiply_values(LazySoftmax (&softmax)[S::kSlabs],
-                                                const float (&products)[S::kSlabs][S::kKeys / 2],
-                                                float factor, uint32_t values,
+__device__ __forceinline__ void weigh(LazySoftmax (&softmax)[S::kSlabs],
+                                      const float (&products)[S::kSlabs][S::kKeys / 2],
+                                      float factor, Weights<S>& weights) {
+#pragma unroll
+  for (int i = 0; i < S::kKeys / 16; ++i) {
+#pragma unroll
+    for (int slab = 0; slab < S::kSlabs; ++slab) {
+      softmax[slab].template weigh<kType>(products[slab], factor, i, weights[i][slab]);
+    }
+  }
+  // Or the additions would be put off, holding every weight.
+  for (LazySoftmax& one : softmax) asm volatile("" : "+f"(one.sum[0]), "+f"(one.sum[1]));
+}
+
+template <DType kType, typename S>
+__device__ __forceinline__ void multiply_values(const Weights<S>& weights, uint32_t values,
                                                 float (&sums)[S::kSlabs][S::kColumns / 2]) {
   const int lane = fresh_lane_id();
   values += swizzled(lane % 16, lane / 16);
 #pragma unroll
   for (int i = 0; i < S::kKeys / 16; ++i) {
-    uint32_t weights[S::kSlabs][4];
-#pragma unroll
-    for (int slab = 0; slab < S::kSlabs; ++slab) {
-      softmax[slab].template weigh<kType>(products[slab], factor, i, weights[slab]);
-    }
 #pragma unroll
     for (int step = 0; step < S::kColumns / 16; ++step) {
       uint32_t v[4];
       load_matrices_transposed(v, step_right<typename S::Values>(values, step) + i * kSlabBytes);
 #pragma unroll
       for (int slab = 0; slab < S::kSlabs; ++slab) {
-        mma_pair<kType>(sums[slab], step, weights[slab], v);
+        mma_pair<kType>(sums[slab], step, weights[i][slab], v);
       }
     }
   }
@@ -152,8 +163,9 @@ __device__ __forceinline__ void attend(const ExtendAttentionParams& p, const Pla
     commit_copies();
     copy_keys(tile + 1, first_key + S::kKeys);
 
-    float products[S::kSlabs][S::kKeys / 2];
+    Weights<S> weights;
     if (has_rows) {
+      float products[S::kSlabs][S::kKeys / 2];
       multiply_keys<kType, S>(queries + first_row * kPanelRowBytes, keys(tile), products);
       const bool masked = !plain && books.notes[tile % 2].any_masked();
       if (rule.reshapes || masked) {
@@ -170,13 +182,14 @@ __device__ __forceinline__ void attend(const ExtendAttentionParams& p, const Pla
         softmax[slab].admit(products[slab], rule.factor,
                             [&](const auto& decay) { scale_rows(sums[slab], decay); });
       }
+      weigh<kType, S>(softmax, products, rule.factor, weights);
     }
 
     wait_for_copies<1>();
     if (!item.even.covers(first_key, S::kKeys)) loader.template scrub<kType, Values>(plan, values);
     __syncthreads();
     if (has_rows) {
-      multiply_values<kType, S>(softmax, products, rule.factor,
+      multiply_values<kType, S>(weights,
                                 values + first_column / kPanelColumns * Values::kPanelBytes, sums);
     }
   }
