@@ -1,4 +1,4 @@
-// Shared memory by its 32-bit addresses, and cp.async.
+// Shared memory by its 32-bit addresses, cp.async, and hints to L2.
 #pragma once
 
 #include "impl/core/base.h"
@@ -56,6 +56,14 @@ struct L2Policy {
     return {bits};
   }
 };
+
+inline constexpr int kLineBytes = 128;
+
+// Gives up an aligned line of scratch that has been read for the last time. L2 would otherwise write
+// it back, which amid reads from memory costs three times as much as reading it.
+__device__ __forceinline__ void discard_line(const std::byte* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
 
 // Under a policy, ptxas 13.0 emits an illegal instruction for sm_90 if it can split the address
 // into a lane's part and a uniform one. It cannot see through this XOR with 0.

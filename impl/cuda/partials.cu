@@ -1,3 +1,4 @@
+#include "impl/cuda/copy.cuh"
 #include "impl/cuda/launch.cuh"
 #include "impl/cuda/merge.cuh"
 #include "impl/cuda/partials.cuh"
@@ -9,6 +10,8 @@ using namespace merge;
 
 constexpr int kWarps = 8;
 constexpr int kMaxQuickParts = 2 * kWarp;
+constexpr int kLineDims = kLineBytes / sizeof(float);
+constexpr int kChunkLines = kChunkDims / kLineDims;
 
 // Both kernels give a block one chunk of dims (z) of some heads (y) of a row (x).
 __device__ __forceinline__ int block_head() { return blockIdx.y * blockDim.y + threadIdx.y; }
@@ -51,6 +54,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
                         : -kInfinity;
   };
   const std::byte* values = parts.outs.row(first, row, head);
+  // The line of the warp's values that this lane discards.
+  const int line_part = lane_id() / kChunkLines;
+  const int line_dim = blockIdx.z * kChunkDims + lane_id() % kChunkLines * kLineDims;
+  const std::byte* line = values + line_part * parts.outs.stride[0] + line_dim * sizeof(float);
+  const bool discards = kFloat32 && parts.scratch && head == block_head() &&
+                        line_part < min(kParts, count - first) && line_dim < parts.value_dim;
   wait_for_inputs();
   release_dependents();
 
@@ -74,6 +83,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     sum = {sum.x + weight * x[i][0], sum.y + weight * x[i][1], sum.z + weight * x[i][2],
            sum.w + weight * x[i][3]};
   }
+  __syncwarp();
+  if (discards) discard_line(line);
   if (const int team = blockDim.x / kWarp; kParts == kBatch && team > 1) {
     shares[threadIdx.y * team + member][lane_id()] = sum;
     __syncthreads();
@@ -139,7 +150,8 @@ Partials Partials::take(Workspace& workspace, int64_t count, int64_t rows, int h
                 value_dim,
                 {outs, {rows * heads * vector, heads * vector, vector}},
                 {lses, {rows * row, row}, 4},
-                {max_logits, {rows * row, row}, 4}},
+                {max_logits, {rows * row, row}, 4},
+                value_dim % kLineDims == 0},
       .outputs = {{outs, {heads * vector, vector}},
                   {lses, heads, row, 4},
                   {max_logits, heads, row, 4},

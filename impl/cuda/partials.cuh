@@ -15,6 +15,7 @@ struct Parts {
   Rows outs;  // [count, rows, heads, value_dim]
   FloatTable lses;
   FloatTable max_logits;  // Only for outputs that have them, from at most 64 aligned parts.
+  bool scratch = false;   // The outs are whole lines of fp32, which merging may destroy.
 };
 
 // The order of its sums depends on parts.count alone.

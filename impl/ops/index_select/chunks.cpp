@@ -30,6 +30,7 @@ IndexSelectParams chunk_of(const IndexSelectParams& whole, int64_t first, int64_
   TopkParams& selection = chunk.selection;
   selection.rows = count;
   selection.scores = {scores, {stride}, DType::kF32};
+  selection.scores_are_scratch = !selection.values;
   selection.spans = scoring.spans;
   selection.map = selection.map.from(first);
   selection.indices = selection.indices.from(first);

@@ -90,6 +90,7 @@ class BinnedSelection {
     wait_for_copies<0>();
     team_.end_round(found_.inside - (end_candidate_ - found_.inside_before));
     team_.start_leaving();
+    if (p_.scores_are_scratch) slice_.discard();
     strike_losers();
     write_list(RowWriter(shared_.output, slice_, faults));
     team_.leave();

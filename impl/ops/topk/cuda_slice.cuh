@@ -1,6 +1,7 @@
 // A block's slice of one row of scores.
 #pragma once
 
+#include "impl/cuda/copy.cuh"
 #include "impl/cuda/launch.cuh"
 #include "impl/cuda/warp.cuh"
 #include "impl/ops/topk/params.h"
@@ -74,6 +75,16 @@ struct Slice {
 
   __device__ __forceinline__ float at(uint32_t place) const {
     return load_float(origin, kType, place);
+  }
+  // The whole lines of a slice of fp32 scratch.
+  __device__ __forceinline__ void discard() const {
+    if constexpr (kGranule * kSize == kLineBytes) {
+#pragma unroll 1
+      for (int place = begin + thread_id() * kGranule; place + kGranule <= end;
+           place += kThreads * kGranule) {
+        discard_line(origin + static_cast<uint32_t>(place) * kSize);
+      }
+    }
   }
   __device__ __forceinline__ int first_index() const { return max(begin - head, 0); }
   __device__ __forceinline__ int end_index() const { return end - head; }

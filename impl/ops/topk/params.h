@@ -14,8 +14,9 @@ struct TopkParams {
   int k = 0;
   Rows scores;
   RowSpans spans;
-  bool starts_are_columns = true;  // False in index_select, whose starts count keys.
-  bool prefer_large = false;       // Among equal scores.
+  bool starts_are_columns = true;   // False in index_select, whose starts count keys.
+  bool scores_are_scratch = false;  // Rows start on 128 bytes, and may be destroyed once read.
+  bool prefer_large = false;        // Among equal scores.
   bool drop_neg_inf = false;
   SlotMap map;
 
