@@ -89,17 +89,28 @@ struct LazySoftmax : OnlineSoftmax {
   // Finite, so that it can be subtracted from -inf.
   __device__ __forceinline__ LazySoftmax() : OnlineSoftmax{{-FLT_MAX, -FLT_MAX}} {}
 
-  // Logits are products times a positive factor. If these make `largest` rise, it calls
-  // rescale(decay) with the factors for what came before.
-  template <int kCount, typename Rescale>
-  __device__ __forceinline__ void admit(const float (&products)[kCount], float factor,
-                                        Rescale rescale) {
+  // The lane's largest logit in each row. Logits are products times a positive factor.
+  template <int kCount>
+  __device__ __forceinline__ static float2 peaks_of(const float (&products)[kCount], float factor) {
     float peaks[4] = {products[0], products[1], products[2], products[3]};
 #pragma unroll
     for (int i = 4; i < kCount; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], products[i]);
-    const float peak[2] = {fmaxf(peaks[0], peaks[1]) * factor, fmaxf(peaks[2], peaks[3]) * factor};
-    if (__any_sync(kAllLanes, peak[0] > largest[0] + kSlack || peak[1] > largest[1] + kSlack)) {
-      const float decay[2] = {raise(0, peak[0]), raise(1, peak[1])};
+    return {fmaxf(peaks[0], peaks[1]) * factor, fmaxf(peaks[2], peaks[3]) * factor};
+  }
+
+  // In any row of the warp.
+  __device__ __forceinline__ bool must_rise(float2 peaks) const {
+    return __any_sync(kAllLanes, peaks.x > largest[0] + kSlack || peaks.y > largest[1] + kSlack);
+  }
+
+  // If the logits make `largest` rise, it calls rescale(decay) with the factors for what came
+  // before.
+  template <int kCount, typename Rescale>
+  __device__ __forceinline__ void admit(const float (&products)[kCount], float factor,
+                                        Rescale rescale) {
+    const float2 peaks = peaks_of(products, factor);
+    if (must_rise(peaks)) {
+      const float decay[2] = {raise(0, peaks.x), raise(1, peaks.y)};
       rescale(decay);
     }
   }

@@ -52,7 +52,10 @@ __device__ __forceinline__ void barrier_sync(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
-// The same, returning whether any thread's `vote` was true.
+// __syncthreads() for warps that reach it from different code.
+__device__ __forceinline__ void barrier_of_block() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+// barrier_sync(), returning whether any thread's `vote` was true.
 __device__ __forceinline__ bool barrier_any(int number, int threads, bool vote) {
   int any;
   asm volatile(

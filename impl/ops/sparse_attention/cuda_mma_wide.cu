@@ -44,9 +44,10 @@ struct Shared {
   }
 };
 
-enum Barrier { kStepEnded = 1, kKeysRead, kFinished, kFirstPair, kSecondPair };
+// No barrier stands under a condition, since racecheck counts even those that are skipped.
+enum Barrier { kKeysRead = 1, kTraded };
 
-__device__ __forceinline__ void end_step() { barrier_sync(kStepEnded, kThreads); }
+__device__ __forceinline__ void end_step() { barrier_of_block(); }
 
 // Scoring
 
@@ -128,8 +129,7 @@ __device__ __forceinline__ void trade(Shared<kBytes>& shared, int tile,
     const auto& x = tile_of(products[1], j);
     *place(warp ^ 1, j) = {x[0], x[1], x[2], x[3]};
   }
-  // Constant numbers, or the kernel would reserve all 16 barriers.
-  warp < 2 ? barrier_sync(kFirstPair, 2 * kWarp) : barrier_sync(kSecondPair, 2 * kWarp);
+  barrier_sync(kTraded, kScoreThreads);
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
     auto& x = tile_of(products[0], j);
@@ -138,9 +138,34 @@ __device__ __forceinline__ void trade(Shared<kBytes>& shared, int tile,
   }
 }
 
+// It weighs before it knows whether the softmax has to move, and again in the rare case that it
+// does.
+template <DType kType, bool kBytes>
+__device__ __forceinline__ void weigh_tile(Shared<kBytes>& shared, int tile, HeadSoftmax& softmax,
+                                           const float (&products)[kKeys / 2], float factor) {
+  const int warp = threadIdx.x / kWarp;
+  const auto weigh = [&] {
+    uint32_t weights[4];
+    softmax.weigh<kType>(products, factor, 0, weights);
+    shared.weights[tile & 1][warp][lane_id()] = {weights[0], weights[1], weights[2], weights[3]};
+  };
+  const HeadSoftmax before = softmax;
+  const bool rises = softmax.must_rise(softmax.peaks_of(products, factor));
+  bool decayed = false;
+  weigh();
+  if (__builtin_expect(rises, 0)) {
+    softmax = before;
+    softmax.admit(products, factor, [&](const auto& decay) {
+      if (lane_id() % 4 == 0) shared.decay[tile & 1][warp][lane_id() / 4] = {decay[0], decay[1]};
+      decayed = true;
+    });
+    weigh();
+  }
+  if (lane_id() == 0) shared.decayed[tile & 1][warp] = decayed;
+}
+
 template <DType kType, bool kBytes>
 __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared<kBytes>& shared) {
-  const int warp = threadIdx.x / kWarp;
   shared.tile_count.template find<kKeys>(task);
   const Queries queries(task, shared);
   end_step();
@@ -154,7 +179,7 @@ __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared<k
     const bool masked = (slots[0] | slots[1] | slots[8] | slots[9]) < 0;
     float products[2][kKeys / 2] = {};
     queries.score<kType>(shared, stage, products, [&] {
-      if (!kBytes && tile > 0) barrier_arrive(kKeysRead, kThreads);
+      if constexpr (!kBytes) barrier_arrive(kKeysRead, kThreads);
     });
     // One branch for all that prepare() might do, since each would lengthen the step.
     const bool unusual =
@@ -168,19 +193,11 @@ __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared<k
         for (int i = 0; i < kKeys / 2; ++i) x[i] = slots[i / 4 * 8 + i % 2] < 0 ? -kInfinity : x[i];
       });
     }
-    bool decayed = false;
-    softmax.admit(products[0], factor, [&](const auto& decay) {
-      if (lane_id() % 4 == 0) shared.decay[tile & 1][warp][lane_id() / 4] = {decay[0], decay[1]};
-      decayed = true;
-    });
-    uint32_t weights[4];
-    softmax.weigh<kType>(products[0], factor, 0, weights);
-    shared.weights[tile & 1][warp][lane_id()] = {weights[0], weights[1], weights[2], weights[3]};
-    if (lane_id() == 0) shared.decayed[tile & 1][warp] = decayed;
+    weigh_tile<kType>(shared, tile, softmax, products[0], factor);
     end_step();
   }
-  softmax.finish(task, shared.normalisers);
-  barrier_arrive(kFinished, kThreads);
+  if constexpr (!kBytes) barrier_arrive(kKeysRead, kThreads);
+  softmax.finish(task, shared.normalisers, [] { end_step(); });
 }
 
 // Summing
@@ -188,6 +205,9 @@ __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared<k
 // Sixteen lanes serve each key from the copy to the widening, so they wait for no other warp.
 template <DType kType, bool kBytes>
 struct Gatherer {
+  static constexpr int kChunks = (kBytes ? kByteRowBytes : kFloatRowBytes) / 16;
+  static constexpr int kRounds = ceil_div(kChunks, 16);
+
   struct Copy {
     const std::byte* from;
     uint32_t to;  // Byte rows go to `codes` rather than to a stage.
@@ -212,14 +232,15 @@ struct Gatherer {
     return {task.cache_row(slot) + 16 * part(), shared_address(to) + 16 * part(), slot >= 0};
   }
 
+  // Rounds [kFirst, kEnd) of 16 chunks.
+  template <int kFirst = 0, int kEnd = kRounds>
   __device__ __forceinline__ static void start(const Copy& copy) {
-    constexpr int kChunks = (kBytes ? kByteRowBytes : kFloatRowBytes) / 16;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += 16) {
+    for (int chunk = 16 * kFirst; chunk < 16 * kEnd; chunk += 16) {
       if (chunk + part() < kChunks)
         copy16_async(copy.to + 16 * chunk, copy.from + 16 * chunk, copy.present);
     }
-    commit_copies();
+    if constexpr (kEnd == kRounds) commit_copies();
   }
 
   __device__ __forceinline__ void widen(int tile, int stage) const {
@@ -314,36 +335,39 @@ __device__ __forceinline__ void sum_tiles(const TiledAttention& task, Shared<kBy
   gatherer.tiles.read_length();
   gatherer.start(gatherer.locate(0, 0));
   if constexpr (kBytes) gatherer.start(gatherer.locate(1, 0));
-#pragma unroll 1
+#pragma unroll(kBytes ? 1 : 2)
   for (int tile = 0; tile < 2; ++tile) {
     gatherer.prepare(tile, tile);
-    if constexpr (!kBytes) wait_for_copies<1>();
+    if constexpr (!kBytes) {
+      if (tile == 1) barrier_sync(kKeysRead, kThreads);
+      wait_for_copies<1>();
+    }
     end_step();
   }
 
   const int count = shared.tile_count.get();
   float sums[kScoreWarps][kWarpDims / 2] = {};
 #pragma unroll 1
-  for (int tile = 0, stage = 0;; ++tile, stage = shared.after(stage)) {
+  for (int tile = 0, stage = 0; tile < count; ++tile, stage = shared.after(stage)) {
     const int later_stage = shared.after(shared.after(stage));
-    const bool last = tile + 1 == count;
     if constexpr (kBytes) {
       gatherer.prepare(tile + 2, later_stage);
       add_values<kType>(shared, tile, stage, sums, [] {});
     } else {
+      // Copies hold up the scoring's reads of shared memory, and least when they come in two parts.
+      constexpr int kEarlyRounds = 2;
       auto copy = gatherer.locate(tile + 3, shared.after(later_stage));
       add_values<kType>(shared, tile, stage, sums, [&] {
         asm volatile("" : "+l"(copy.from), "+r"(copy.to));  // Not after the wait.
-        if (!last) barrier_sync(kKeysRead, kThreads);
+        gatherer.template start<0, kEarlyRounds>(copy);
+        barrier_sync(kKeysRead, kThreads);
       });
-      gatherer.start(copy);
+      gatherer.template start<kEarlyRounds>(copy);
       wait_for_copies<1>();
     }
-    if (last) break;
     end_step();
   }
   wait_for_copies<0>();
-  barrier_sync(kFinished, kThreads);
 #pragma unroll
   for (int heads = 0; heads < kScoreWarps; ++heads) {
     store_sums<kType>(task, sums[heads], shared.normalisers, 16 * heads,

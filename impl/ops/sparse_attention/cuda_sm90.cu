@@ -117,7 +117,7 @@ __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared& 
   barrier_sync(kScoreWarpsDone, kScoreThreads);
   const int count = shared.tile_count.get();
   const Queries<kType> queries(shared);
-  barrier_arrive(kQueryRead, kThreads);
+  shared.queries_read.arrive();
 
   HopefulSoftmax softmax;
   int failed_tile = INT32_MAX;
@@ -160,7 +160,7 @@ __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared& 
     if (!kDefer || last) shared.weights_ready[turn.stage].arrive();
     turn.advance();
   }
-  softmax.finish(task, shared.normalisers);
+  softmax.finish(task, shared.normalisers, [&] { shared.normalisers_ready.arrive(); });
 }
 
 // Summing
@@ -206,7 +206,7 @@ __device__ __forceinline__ int fill_stages(Gatherer<kType, kBytes>& gatherer, in
   for (int tile = 0; tile < kStages; ++tile) {
     const auto copy = gatherer.locate(tile, tile);
     if (tile == kQueryStage) {
-      barrier_sync(kQueryRead, kThreads);
+      shared.queries_read.wait(0);
       count = shared.tile_count.get();
     }
     if (tile < count) gatherer.start(copy, tile);
@@ -264,7 +264,8 @@ __device__ __forceinline__ void sum_tiles(const TiledAttention& task, Shared& sh
   }
 
   wait_for_copies<0>();
-  barrier_sync(kFinished, kThreads);
+  barrier_sync(kValueWarpsDone, kValueThreads);
+  shared.normalisers_ready.wait(0);
   if (task.splits > 1) {
     store_output<DType::kF32>(task, shared, out);
   } else {
@@ -279,6 +280,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   const bool scores = warp_id() < kScoreWarps;
   if (threadIdx.x == 0) {
+    shared.queries_read.init(kScoreThreads);
+    shared.normalisers_ready.init(kScoreThreads);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       shared.keys_ready[stage].init(kValueThreads);
@@ -292,8 +295,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     wait_for_inputs();
     release_dependents();
     score_tiles<kType, !kBytes>(task, shared);
-    __syncwarp();
-    barrier_arrive(kFinished, kThreads);
   } else {
     shrink_registers<160>();
     wait_for_inputs();

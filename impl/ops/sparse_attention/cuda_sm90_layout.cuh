@@ -19,7 +19,7 @@ inline constexpr int kTileBytes = kRopePanel + kPanelBytes;
 // The queries pass through this stage on their way to registers.
 inline constexpr int kQueryStage = kStages - 1;
 
-enum Barrier { kScoreWarpsDone = 1, kValueWarpsDone, kQueryRead, kFinished };
+enum Barrier { kScoreWarpsDone = 1, kValueWarpsDone };
 
 struct Shared {
   std::byte tiles[kStages][kTileBytes];
@@ -32,6 +32,8 @@ struct Shared {
   uint64_t present[kStages];
   Mbarrier keys_ready[kStages];
   Mbarrier weights_ready[kStages];
+  Mbarrier queries_read;
+  Mbarrier normalisers_ready;
   TileCount tile_count;
 };
 

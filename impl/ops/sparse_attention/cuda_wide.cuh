@@ -82,17 +82,23 @@ struct HeadSoftmax : LazySoftmax {
     return factor;
   }
 
-  // Writes the statistics, and the block's factors for the value warps.
-  __device__ __forceinline__ void finish(const TiledAttention& task, float* normalisers) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int head = first_head() + local_head(half);
-      const float weight = total(half);
-      if (lane_id() % 4 != half || head >= task.p.heads) continue;
-      normalisers[local_head(half)] = task.outputs.normaliser(head, largest[half], weight);
-      task.outputs.store_lse(task.output_row(), head, largest[half], weight);
-      task.outputs.max_logits.row(task.output_row()).set(head, max_logit * kLn2);
-    }
+  // Writes the block's factors for the value warps, calls hand_over(), and writes the statistics.
+  template <typename HandOver>
+  __device__ __forceinline__ void finish(const TiledAttention& task, float* normalisers,
+                                         HandOver hand_over) const {
+    const int half = lane_id() % 2;
+    const float totals[2] = {total(0), total(1)};
+    const float weight = half == 0 ? totals[0] : totals[1];
+    const float origin = half == 0 ? largest[0] : largest[1];
+    const int head = first_head() + local_head(half);
+    const float factor = task.outputs.normaliser(min(head, task.p.heads - 1), origin, weight);
+    const bool writes = lane_id() % 4 == half;
+    __syncwarp();
+    if (writes) normalisers[local_head(half)] = factor;
+    hand_over();
+    if (!writes || head >= task.p.heads) return;
+    task.outputs.store_lse(task.output_row(), head, origin, weight);
+    task.outputs.max_logits.row(task.output_row()).set(head, max_logit * kLn2);
   }
 };
 
