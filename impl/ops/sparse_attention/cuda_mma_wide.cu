@@ -54,6 +54,7 @@ __device__ __forceinline__ void end_step() { barrier_of_block(); }
 struct Queries {
   // Operand 4 * panel + 2 * owner + step, where owner 0 is this warp and 1 its partner.
   uint4 held[4 * kHeldPanels];
+  uint32_t first_keys;  // The lane's address in stage 0.
 
   __device__ __forceinline__ static int lane_offset() {
     return lane_id() % 4 * 32 + threadIdx.x / kWarp % 2 * 16;
@@ -61,6 +62,9 @@ struct Queries {
 
   template <bool kBytes>
   __device__ __forceinline__ Queries(const TiledAttention& task, Shared<kBytes>& shared) {
+    // Through a shuffle, or each step would begin by working it out again.
+    first_keys = __shfl_sync(
+        kAllLanes, shared_address(shared.tiles[0][lane_id() / 4]) + lane_offset(), lane_id());
 #pragma unroll
     for (int i = 4 * kPanels - 2; i >= 0; i -= 2) {
       uint4 rows[2];
@@ -89,7 +93,7 @@ struct Queries {
   template <DType kType, bool kBytes, typename Loaded>
   __device__ __forceinline__ void score(const Shared<kBytes>& shared, int stage,
                                         float (&products)[2][kKeys / 2], Loaded loaded) const {
-    const uint32_t keys = shared_address(shared.tiles[stage][lane_id() / 4]) + lane_offset();
+    const uint32_t keys = first_keys + stage * (kKeys * kPitch);
     // Apart, the panels whose queries have to be loaded hold up the products least.
     constexpr int kOrder[kPanels] = {7, 0, 1, 2, 8, 3, 4, 5, 6};
 #pragma unroll
