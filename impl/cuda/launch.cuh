@@ -55,6 +55,14 @@ inline unsigned capped_outer_blocks(int64_t blocks) {
   return static_cast<unsigned>(smaller<int64_t>(blocks, UINT16_MAX));
 }
 
+// A dependent launch places its blocks wherever room comes free first, and may stack them on some
+// multiprocessors while others idle. Asking for more shared memory than is needed prevents that.
+inline int spreading_bytes(const Device& device, dim3 grid, int needed) {
+  if (device.tier != Tier::kSm90a) return needed;
+  const int64_t share = ceil_div(int64_t{grid.x} * grid.y * grid.z, device.multiprocessors);
+  return larger(needed, static_cast<int>(kSm90SharedBytes / (share + 1)) + 1024);
+}
+
 // Throws unless `result` is success.
 void check(cudaError_t result, const char* action);
 bool register_kernel(const void* function, Tier tier);

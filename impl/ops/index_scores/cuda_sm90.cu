@@ -456,8 +456,8 @@ void launch_scores(const Call& call, const IndexScoresParams& p) {
   const unsigned blocks = Schedule<T>::blocks(call.device, p) * (is_long ? T::kBlocksThatFit : 1);
   // A head start fits the ring, since Schedule::start may hold a barrier before any stage drains.
   const Plan plan = {Windows::of(p), HeadStart::of(p, blocks, T::kGroupRows, T::kStages)};
-  launch<wgmma_scores<T>>(call, {blocks, T::kThreads, sizeof(Shared<T>)}, map_keys(p), p,
-                          call.faults, plan);
+  const int bytes = spreading_bytes(call.device, blocks, sizeof(Shared<T>));
+  launch<wgmma_scores<T>>(call, {blocks, T::kThreads, bytes}, map_keys(p), p, call.faults, plan);
 }
 
 template <typename Shape>

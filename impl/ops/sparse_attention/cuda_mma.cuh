@@ -167,14 +167,6 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
 
 namespace {
 
-// A dependent launch places its blocks wherever room comes free first, and may stack them on some
-// multiprocessors while others idle. Asking for more shared memory than is needed prevents that.
-inline int spreading_bytes(const Device& device, dim3 grid, int needed) {
-  if (device.tier != Tier::kSm90a) return needed;
-  const int64_t share = ceil_div(int64_t{grid.x} * grid.y * grid.z, device.multiprocessors);
-  return larger(needed, static_cast<int>(kSm90SharedBytes / (share + 1)) + 1024);
-}
-
 template <typename S, typename Loader = ThreadLoader<S>>
 TiledKernel describe_mma_kernel() {
   static_assert(sizeof(typename S::Shared) <= kSm80SharedBytes);

@@ -44,8 +44,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   shared.thread_bins() = {};
   shared.candidates[threadIdx.x] = 0;
   Team team(shared, plan);
-  release_dependents();
   wait_for_inputs();
+  release_dependents();  // A kernel that starts any earlier than this runs slower.
 
   const RowSpan span = span_reader.read(faults, row);
   if (!team.join(span.length, plan)) return;
