@@ -65,22 +65,20 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
 #define IXA_D64(i) IXA_D32(i), IXA_D32((i) + 32)
 #define IXA_D128(i) IXA_D64(i), IXA_D64((i) + 64)
 #define IXA_TEN(p) ",%" #p "0,%" #p "1,%" #p "2,%" #p "3,%" #p "4,%" #p "5,%" #p "6,%" #p "7,%" #p "8,%" #p "9"
-#define IXA_R4 "%0,%1,%2,%3"
-#define IXA_R8 IXA_R4 ",%4,%5,%6,%7"
-#define IXA_R16 IXA_R8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define IXA_R16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define IXA_R32 IXA_R16 ",%16,%17,%18,%19" IXA_TEN(2) ",%30,%31"
 #define IXA_R64 IXA_R32 ",%32,%33,%34,%35,%36,%37,%38,%39" IXA_TEN(4) IXA_TEN(5) ",%60,%61,%62,%63"
 #define IXA_R128 IXA_R64 ",%64,%65,%66,%67,%68,%69" IXA_TEN(7) IXA_TEN(8) IXA_TEN(9) IXA_TEN(10) \
   IXA_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
 
 // o0..o6 are the numbers of the operands that follow the `count` accumulators.
-#define IXA_WGMMA_SHARED(shape, count, o0, o1, o2, o3, o4)                                         \
+#define IXA_WGMMA_SHARED(shape, count, o0, o1, o2, o3)                                             \
   asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %" #o2 ", 0;\n"                             \
                "wgmma.mma_async.sync.aligned." shape " {" IXA_R##count "}, %" #o0 ", %" #o1        \
-               ", keep, 1, 1, %" #o3 ", %" #o4 ";\n}"                                              \
+               ", keep, 1, 1, 0, %" #o3 ";\n}"                                                     \
                : IXA_D##count(0)                                                                   \
                : "l"(a.descriptor), "l"(b.descriptor), "r"(int{accumulate}),                       \
-                 "n"(int{kTransposeA}), "n"(int{kTransposeB}))
+                 "n"(int{kTransposeB}))
 #define IXA_WGMMA_REGISTERS(shape, count, o0, o1, o2, o3, o4, o5, o6)                              \
   asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %" #o5 ", 0;\n"                             \
                "wgmma.mma_async.sync.aligned." shape " {" IXA_R##count "}, {%" #o0 ", %" #o1       \
@@ -89,13 +87,13 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor),                    \
                  "r"(int{accumulate}), "n"(int{kTransposeB}))
 #define IXA_DEFINE_WGMMA(n, count, o0, o1, o2, o3, o4, o5, o6)                                     \
-  template <DType kType, bool kTransposeA = false, bool kTransposeB = false>                       \
+  template <DType kType, bool kTransposeB = false>                                                 \
   __device__ __forceinline__ void wgmma(float (&d)[count], SharedOperand a, SharedOperand b,       \
                                         bool accumulate) {                                         \
     if constexpr (kType == DType::kBF16) {                                                         \
-      IXA_WGMMA_SHARED("m64n" #n "k16.f32.bf16.bf16", count, o0, o1, o2, o3, o4);                  \
+      IXA_WGMMA_SHARED("m64n" #n "k16.f32.bf16.bf16", count, o0, o1, o2, o3);                      \
     } else {                                                                                       \
-      IXA_WGMMA_SHARED("m64n" #n "k16.f32.f16.f16", count, o0, o1, o2, o3, o4);                    \
+      IXA_WGMMA_SHARED("m64n" #n "k16.f32.f16.f16", count, o0, o1, o2, o3);                        \
     }                                                                                              \
   }                                                                                                \
   template <DType kType, bool kTransposeB = false>                                                 \
@@ -109,8 +107,6 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
   }
 
 // d = a * b, plus d if `accumulate`, over 16 of K. The size of d gives kN.
-IXA_DEFINE_WGMMA(8, 4, 4, 5, 6, 7, 8, 9, 10)
-IXA_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
 IXA_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
 IXA_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 IXA_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)

@@ -240,7 +240,7 @@ __device__ __forceinline__ void sum_tiles(const TiledAttention& task, Shared& sh
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      wgmma<kType, false, true>(out, weights + 32 * step, values + 16 * 128 * step, true);
+      wgmma<kType, true>(out, weights + 32 * step, values + 16 * 128 * step, true);
     }
     wgmma_commit();
     // The tile widened last is released only now, so that its scoring runs under the next widening.
