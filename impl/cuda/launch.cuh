@@ -19,6 +19,9 @@ struct LaunchShape {
   dim3 threads;
   int shared_bytes = 0;  // Dynamic.
   int cluster = 1;       // Blocks along x.
+  // An SM divides its memory between L1 and shared only while it is empty. With this, the kernel
+  // takes the division of neighbours that need much, and so can overlap them.
+  bool most_shared = false;
 };
 
 // Returns once earlier work on the stream has finished and is visible. Every block calls it, even
@@ -36,6 +39,17 @@ __device__ __forceinline__ void settle(T*& pointer) {
   size_t address = __cvta_generic_to_global(pointer);
   asm volatile("" : "+l"(address));
   pointer = static_cast<T*>(__cvta_global_to_generic(address));
+}
+
+// Where no barrier or branch comes between, ptxas would still move the wait ahead of that work. It
+// does not pass a store, even this one that never happens.
+template <typename T>
+__device__ __forceinline__ void settle_firmly(T*& pointer) {
+  settle(pointer);
+  asm volatile(
+      "{\n.reg .pred never;\nsetp.eq.s64 never, %0, -1;\n@never st.global.u8 [%0], 0;\n}" ::"l"(
+          __cvta_generic_to_global(pointer))
+      : "memory");
 }
 
 // Lets the next kernel start, up to its own wait, once every block has called this or ended.

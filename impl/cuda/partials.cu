@@ -11,7 +11,6 @@ using namespace merge;
 constexpr int kWarps = 8;
 constexpr int kMaxQuickParts = 2 * kWarp;
 constexpr int kLineDims = kLineBytes / sizeof(float);
-constexpr int kChunkLines = kChunkDims / kLineDims;
 
 // Both kernels give a block one chunk of dims (z) of some heads (y) of a row (x).
 __device__ __forceinline__ int block_head() { return blockIdx.y * blockDim.y + threadIdx.y; }
@@ -33,10 +32,24 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   store_merged<false>(merged, outputs, parts.value_dim, blockIdx.x, block_head(), lane_dim());
 }
 
+// The lines that a warp has read of parts [first, end), which are at most kBatch.
+__device__ __forceinline__ void discard_values(const Parts& parts, int first, int end) {
+  constexpr int kChunkLines = kChunkDims / kLineDims;
+  const int part = first + lane_id() / kChunkLines;
+  const int dim = blockIdx.z * kChunkDims + lane_id() % kChunkLines * kLineDims;
+  __syncwarp();
+  if (part < end && dim < parts.value_dim) {
+    discard_line(parts.outs.row(part, blockIdx.x, block_head()) + dim * sizeof(float));
+  }
+}
+
 // For aligned rows and at most kMaxQuickParts, in one trip to memory. The warps along x form a team
 // in which each sums kParts parts; all work out every weight, so that their sums simply add up.
+// Held to fewer registers than the bounds allow, ptxas would wait for each load before the next.
 template <int kParts, bool kFloat32>
-__global__ void __launch_bounds__(kWarps* kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
+                                                 : kParts == 4    ? 6
+                                                                  : 8)
     merge_quick(const __grid_constant__ Parts parts,
                 const __grid_constant__ AttentionOutputs outputs) {
   __shared__ float4 shares[kWarps][kWarp];
@@ -49,26 +62,35 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const DType dtype = kFloat32                           ? DType::kF32
                       : parts.outs.dtype == DType::kBF16 ? DType::kBF16
                                                          : DType::kF16;
-  const auto statistic = [&](const FloatTable& table, int part) {
-    return part < count ? load<float>(table.row(part, row).data + head * table.column_stride)
-                        : -kInfinity;
+  const auto discard = [&] {
+    if (kFloat32 && parts.scratch && head == block_head()) {
+      discard_values(parts, first, min(first + kParts, count));
+    }
   };
-  const std::byte* values = parts.outs.row(first, row, head);
-  // The line of the warp's values that this lane discards.
-  const int line_part = lane_id() / kChunkLines;
-  const int line_dim = blockIdx.z * kChunkDims + lane_id() % kChunkLines * kLineDims;
-  const std::byte* line = values + line_part * parts.outs.stride[0] + line_dim * sizeof(float);
-  const bool discards = kFloat32 && parts.scratch && head == block_head() &&
-                        line_part < min(kParts, count - first) && line_dim < parts.value_dim;
+  const std::byte* values = parts.outs.row(first, row, head) + dim * size_of(dtype);
+  const auto lse_of = [&](int part) {
+    return parts.lses.row(part, row).data + head * parts.lses.column_stride;
+  };
+  const std::byte* lse[2] = {lse_of(lane_id()), lse_of(kWarp + lane_id())};
+  std::byte* out = outputs.out.row(row, head);
+  settle_firmly(values);
+  settle_firmly(lse[0]);
+  if constexpr (kParts == kBatch) settle_firmly(lse[1]);
+  settle_firmly(out);
   wait_for_inputs();
   release_dependents();
 
-  const float lses[2] = {statistic(parts.lses, lane_id()),
-                         kParts == kBatch ? statistic(parts.lses, kWarp + lane_id()) : -kInfinity};
   float x[kParts][kLaneDims] = {};
 #pragma unroll
   for (int i = 0; i < kParts; ++i, values += parts.outs.stride[0]) {
-    if (first + i < count) load_dims<true>(x[i], values, dtype, dim, 0);
+    if (first + i < count) load_dims<true>(x[i], values, dtype, 0, 0);
+  }
+  // Or most of those loads would start only after the shuffles have waited for these.
+  if constexpr (kParts == kBatch) __syncthreads();
+  float lses[2] = {-kInfinity, -kInfinity};
+  if (lane_id() < count) lses[0] = load<float>(lse[0]);
+  if (kParts == kBatch && kWarp + lane_id() < count) {
+    lses[1] = load<float>(lse[1]);
   }
   constexpr int kLanes = kParts == kBatch ? kWarp : kParts;  // Those that hold an lse.
   const float largest = __shfl_sync(kAllLanes, lanes_max<1, kLanes>(fmaxf(lses[0], lses[1])), 0);
@@ -83,12 +105,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     sum = {sum.x + weight * x[i][0], sum.y + weight * x[i][1], sum.z + weight * x[i][2],
            sum.w + weight * x[i][3]};
   }
-  __syncwarp();
-  if (discards) discard_line(line);
   if (const int team = blockDim.x / kWarp; kParts == kBatch && team > 1) {
     shares[threadIdx.y * team + member][lane_id()] = sum;
     __syncthreads();
-    if (member != 0) return;
+    if (member != 0) return discard();
 #pragma unroll
     for (int other = 1; other < kWarps; ++other) {
       if (other >= team) continue;
@@ -100,12 +120,15 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
   const float factor = outputs.normaliser(head, largest * kLog2E, total);
   sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
-  if (dim == lane_dim()) store_quad(outputs.out.row(row, head), outputs.out.dtype, dim, sum);
+  if (dim == lane_dim()) store_quad(out, outputs.out.dtype, dim, sum);
+  discard();
   if (blockIdx.z != 0) return;
   if (outputs.lse && lane_id() == 0) outputs.lse.row(row).set(head, largest + logf(total));
   if (outputs.max_logits) {
-    const float max_logit = lanes_max(fmaxf(statistic(parts.max_logits, lane_id()),
-                                            statistic(parts.max_logits, kWarp + lane_id())));
+    const auto of_part = [&](int part) {
+      return part < count ? parts.max_logits.row(part, row)[head] : -kInfinity;
+    };
+    const float max_logit = lanes_max(fmaxf(of_part(lane_id()), of_part(kWarp + lane_id())));
     if (lane_id() == 0) outputs.max_logits.row(row).set(head, max_logit);
   }
 }
@@ -128,8 +151,9 @@ void merge_parts(const Call& call, const Parts& parts, const AttentionOutputs& o
   const int team = quick ? ceil_div(larger<int>(parts.count, 1), kBatch) : 1;
   const int heads = kWarps / team;
   const LaunchShape shape = {
-      dim3(parts.rows, ceil_div(parts.heads, heads), ceil_div(parts.value_dim, kChunkDims)),
-      dim3(team * kWarp, heads)};
+      .grid = dim3(parts.rows, ceil_div(parts.heads, heads), ceil_div(parts.value_dim, kChunkDims)),
+      .threads = dim3(team * kWarp, heads),
+      .most_shared = parts.scratch};
   if (!quick) return launch<merge_any>(call, shape, parts, outputs);
   if (parts.outs.dtype == DType::kF32) return launch_quick<true>(call, shape, parts, outputs);
   launch_quick<false>(call, shape, parts, outputs);

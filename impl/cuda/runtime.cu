@@ -70,7 +70,7 @@ void enqueue(const Call& call, const void* function, const LaunchShape& shape, v
     fail(Status::kInternalError, "an sm_80 kernel asked for %d bytes of shared memory",
          shape.shared_bytes);
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {shape.grid,
                                shape.threads,
                                static_cast<size_t>(shape.shared_bytes),
@@ -81,6 +81,11 @@ void enqueue(const Call& call, const void* function, const LaunchShape& shape, v
     cudaLaunchAttribute& dependent = attributes[config.numAttrs++];
     dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     dependent.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.most_shared && call.device.tier == Tier::kSm90a) {
+    cudaLaunchAttribute& division = attributes[config.numAttrs++];
+    division.id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    division.val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
   if (shape.cluster > 1) {
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];

@@ -129,13 +129,16 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   GroupAttention<S> warp{task, warp_id()};
   Loader loader(task, shared);
   const auto first_entry = [&](int first) {
-    return tiles.fetch(tiles.column(first + threadIdx.x / S::kKeys, threadIdx.x % S::kKeys));
+    return tiles.entry_at(tiles.column(first + threadIdx.x / S::kKeys, threadIdx.x % S::kKeys));
   };
+  const std::byte* very_first_entry = first_entry(0);
+  settle_firmly(very_first_entry);
+  const auto query_rows = warp.query_rows();
   wait_for_inputs();
   release_dependents();
 
-  FetchedInt entry = first_entry(0);
-  warp.load_query(task.row());
+  FetchedInt entry = tiles.fetch(very_first_entry);
+  warp.load_query(query_rows);
   tiles.read_length();
   for (int first = 0;;) {
     const int count = read_window<S>(tiles, shared, first, entry);
@@ -159,7 +162,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
     }
     first += kWindow / S::kKeys;
     if (tiles.column(first) >= tiles.selected) break;
-    entry = first_entry(first);
+    entry = tiles.fetch(first_entry(first));
     __syncthreads();
   }
   warp.store(task.output_row());

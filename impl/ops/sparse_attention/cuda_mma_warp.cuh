@@ -7,6 +7,7 @@
 #include <cfloat>
 
 #include "impl/cuda/fp8.cuh"
+#include "impl/cuda/launch.cuh"
 #include "impl/cuda/mma.cuh"
 #include "impl/ops/sparse_attention/cuda_tiles.cuh"
 
@@ -56,25 +57,41 @@ struct GroupAttention {
   }
   __device__ __forceinline__ bool bf16_query() const { return task.p.query.dtype == DType::kBF16; }
 
+  // Where the lane's dims of its two heads begin.
+  struct QueryRows {
+    const std::byte* latent[2];
+    const std::byte* rope[2];
+  };
+
   // ldmatrix gives a lane four adjacent codes, so over a byte cache its dims are adjacent too.
-  __device__ __forceinline__ void load_query(int row) {
+  __device__ __forceinline__ QueryRows query_rows() const {
     const int quad_lane = lane_id() % 4;
+    QueryRows rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int source = min(head(half), task.p.heads - 1);
-      const std::byte* latent = task.p.query.row(row, source) + group * kGroupDim * 2;
+      rows.latent[half] = task.p.query.row(task.row(), source) + group * kGroupDim * 2 +
+                          (S::kQuantised ? 8 : 4) * quad_lane;
+      rows.rope[half] = task.p.query_rope.row(task.row(), source) + 32 * group + 4 * quad_lane;
+      settle_firmly(rows.latent[half]);
+      settle_firmly(rows.rope[half]);
+    }
+    return rows;
+  }
+
+  __device__ __forceinline__ void load_query(const QueryRows& rows) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const std::byte* at = latent + 32 * step;
-        const uint2 pairs = S::kQuantised ? load<uint2>(at + 8 * quad_lane)
-                                          : uint2{load<uint32_t>(at + 4 * quad_lane),
-                                                  load<uint32_t>(at + 16 + 4 * quad_lane)};
+        const std::byte* at = rows.latent[half] + 32 * step;
+        const uint2 pairs =
+            S::kQuantised ? load<uint2>(at) : uint2{load<uint32_t>(at), load<uint32_t>(at + 16)};
         query[step][half] = pairs.x;
         query[step][half + 2] = pairs.y;
       }
-      const std::byte* rope = task.p.query_rope.row(row, source) + 32 * group + 4 * quad_lane;
-      query_rope[half] = load<uint32_t>(rope);
-      query_rope[half + 2] = load<uint32_t>(rope + 16);
+      query_rope[half] = load<uint32_t>(rows.rope[half]);
+      query_rope[half + 2] = load<uint32_t>(rows.rope[half] + 16);
     }
   }
 

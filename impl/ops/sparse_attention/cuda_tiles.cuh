@@ -123,8 +123,8 @@ struct KeyTiles {
                      task.slot_stride);
   }
 
-  __device__ __forceinline__ FetchedInt fetch(int column) const {
-    const std::byte* at = entry_at(column);
+  __device__ __forceinline__ FetchedInt fetch(int column) const { return fetch(entry_at(column)); }
+  __device__ __forceinline__ FetchedInt fetch(const std::byte* at) const {
     return {load<int>(at), task.p.slots.wide ? load<int>(at + 4) : 0, task.p.slots.wide};
   }
 
