@@ -46,9 +46,9 @@ __device__ __forceinline__ uint32_t bit_range(int from, int to) {
 // Sets to -inf the products of keys that are absent, or that their row does not see.
 template <int kCount>
 __device__ __forceinline__ void mask_products(const ExtendAttentionParams& p, const Plan& plan,
-                                              const Item& item, const KeyNotes& notes,
-                                              int first_row, int first_key,
-                                              float (&products)[kCount]) {
+                                              const Item& item,
+                                              const uint32_t (&present)[kLoadWarps], int first_row,
+                                              int first_key, float (&products)[kCount]) {
   constexpr int kKeys = 2 * kCount;
   constexpr int kRun = KeyLoader<kKeys>::kRun;
   constexpr int kWordKeys = smaller(kKeys, 32);
@@ -63,7 +63,7 @@ __device__ __forceinline__ void mask_products(const ExtendAttentionParams& p, co
       const int key = first_key + first;
       uint32_t visible = 0;
 #pragma unroll
-      for (int i = 0; i < kWordKeys; i += kRun) visible |= notes.present[(first + i) / kRun] << i;
+      for (int i = 0; i < kWordKeys; i += kRun) visible |= present[(first + i) / kRun] << i;
       visible &= bit_range(seen.begin - key, seen.end - key);
       if (p.tree_mask) {
         for (uint32_t left = visible & 0x03030303U << column & bit_range(-key, 32); left != 0;

@@ -167,14 +167,14 @@ __device__ __forceinline__ void attend(const ExtendAttentionParams& p, const Pla
     if (has_rows) {
       float products[S::kSlabs][S::kKeys / 2];
       multiply_keys<kType, S>(queries + first_row * kPanelRowBytes, keys(tile), products);
-      const bool masked = !plain && books.notes[tile % 2].any_masked();
+      const bool masked = !plain && __any_sync(kAllLanes, books.notes[tile % 2].any_masked());
       if (rule.reshapes || masked) {
 #pragma unroll
         for (int slab = 0; slab < S::kSlabs; ++slab) {
           rule.reshape(products[slab]);
           if (!masked) continue;
-          mask_products(p, plan, item, books.notes[tile % 2], first_row + 16 * slab, first_key,
-                        products[slab]);
+          mask_products(p, plan, item, books.notes[tile % 2].present, first_row + 16 * slab,
+                        first_key, products[slab]);
         }
       }
 #pragma unroll

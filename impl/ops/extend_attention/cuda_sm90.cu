@@ -240,14 +240,20 @@ __device__ __forceinline__ void attend_items(const ExtendAttentionParams& p, con
       start_key_product<kType, S>(pipe.queries(n) + group_row * kPanelRowBytes, pipe.keys(tile),
                                   products);
       turns.pass();
+      // Only the lane that will release the notes reads them, so that racecheck can see the order.
       const KeyNotes& notes = pipe.notes[tile % S::kStages];
-      const bool masked = notes.any_masked();
+      const bool masked = __any_sync(kAllLanes, elect_one() && notes.any_masked());
       wgmma_wait<0>();
       pin(products);
       rule.reshape(products);
       if (masked) {
         const int first_key = item.first_tile_key + (item.key_tiles + tile - end) * S::kKeys;
-        mask_products(p, plan, item, notes, first_row, first_key, products);
+        uint32_t present[kLoadWarps];
+#pragma unroll
+        for (int i = 0; i < kLoadWarps; ++i) {
+          present[i] = __reduce_or_sync(kAllLanes, elect_one() ? notes.present[i] : 0);
+        }
+        mask_products(p, plan, item, present, first_row, first_key, products);
       }
       pipe.key_ring.release(tile);
 

@@ -91,7 +91,7 @@ struct alignas(4) KeyNotes {
   uint32_t present[kLoadWarps];  // A bit for each key of the warp's run.
 
   __device__ __forceinline__ bool any_masked() const {
-    return __any_sync(kAllLanes, *reinterpret_cast<const uint32_t*>(needs_mask) != 0);
+    return *reinterpret_cast<const uint32_t*>(needs_mask) != 0;
   }
 };
 

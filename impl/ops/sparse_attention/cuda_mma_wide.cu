@@ -44,7 +44,8 @@ struct Shared {
   }
 };
 
-// No barrier stands under a condition, since racecheck counts even those that are skipped.
+// For racecheck's sake no barrier stands under a condition, and one more than is needed follows the
+// normalisers. It reports races otherwise.
 enum Barrier { kKeysRead = 1, kTraded };
 
 __device__ __forceinline__ void end_step() { barrier_of_block(); }
@@ -103,7 +104,7 @@ struct Queries {
                                load16_shared(keys + panel * 128 + 8 * kPitch)};
       if (n == kPanels - 1) loaded();
 #pragma unroll
-      for (const int operand : {0, 2, 1, 3}) {
+      for (const int operand : {2, 0, 3, 1}) {
         const int i = 4 * panel + operand;
         const uint4 q =
             panel < kHeldPanels ? held[i] : shared.query_tail[i - 4 * kHeldPanels][threadIdx.x];
@@ -202,6 +203,7 @@ __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared<k
   }
   if constexpr (!kBytes) barrier_arrive(kKeysRead, kThreads);
   softmax.finish(task, shared.normalisers, [] { end_step(); });
+  end_step();
 }
 
 // Summing
@@ -372,6 +374,7 @@ __device__ __forceinline__ void sum_tiles(const TiledAttention& task, Shared<kBy
     end_step();
   }
   wait_for_copies<0>();
+  end_step();
 #pragma unroll
   for (int heads = 0; heads < kScoreWarps; ++heads) {
     store_sums<kType>(task, sums[heads], shared.normalisers, 16 * heads,
