@@ -58,6 +58,8 @@ class ClusterTeam {
 
   __device__ __forceinline__ void share_group_totals(int4 totals) const {
     if (part_bits == 0) return SoloTeam(shared_, {}).share_group_totals(totals);
+    // The totals tell the others that they may read this block's histogram.
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
     if (lane_id() < parts()) {
       send(shared_.group_totals[rank][threadIdx.x / kWarp], totals, totals_landed(), lane_id());
     }
