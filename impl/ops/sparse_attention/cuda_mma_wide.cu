@@ -1,9 +1,8 @@
 // Sparse attention for 64 heads on mma.sync, in tiles of 16 keys.
 //
-// The block moves in steps, with one barrier each. In step t the scoring warps weigh tile t, while
-// the value warps sum tile t - 1, widen tile t + 1 and start the copies of a later one. With
-// nothing to widen they wait for the scoring's last read, so that their work runs under its
-// softmax.
+// The block moves in steps. In step t the scoring warps weigh tile t, while the value warps widen
+// tile t + 1, start the copies of a later one, and sum tile t - 1. The sum waits for the scoring's
+// products, so that it runs under their softmax.
 #include "impl/cuda/fp8.cuh"
 #include "impl/cuda/launch.cuh"
 #include "impl/ops/sparse_attention/cuda_wide.cuh"
@@ -44,10 +43,10 @@ struct Shared {
   }
 };
 
-// For racecheck's sake no barrier stands under a condition, and one more than is needed follows the
-// normalisers. It reports races otherwise.
 enum Barrier { kKeysRead = 1, kTraded };
 
+// racecheck loses sight of warps that wait here while another barrier completes. So with bytes,
+// when any may come first, every barrier is the whole block's, and the normalisers get a spare one.
 __device__ __forceinline__ void end_step() { barrier_of_block(); }
 
 // Scoring
@@ -134,7 +133,7 @@ __device__ __forceinline__ void trade(Shared<kBytes>& shared, int tile,
     const auto& x = tile_of(products[1], j);
     *place(warp ^ 1, j) = {x[0], x[1], x[2], x[3]};
   }
-  barrier_sync(kTraded, kScoreThreads);
+  kBytes ? barrier_of_block() : barrier_sync(kTraded, kScoreThreads);
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
     auto& x = tile_of(products[0], j);
@@ -156,23 +155,22 @@ __device__ __forceinline__ void weigh_tile(Shared<kBytes>& shared, int tile, Hea
   };
   const HeadSoftmax before = softmax;
   const bool rises = softmax.must_rise(softmax.peaks_of(products, factor));
-  bool decayed = false;
   weigh();
   if (__builtin_expect(rises, 0)) {
     softmax = before;
     softmax.admit(products, factor, [&](const auto& decay) {
       if (lane_id() % 4 == 0) shared.decay[tile & 1][warp][lane_id() / 4] = {decay[0], decay[1]};
-      decayed = true;
+      if (lane_id() == 0) shared.decayed[tile & 1][warp] = true;
     });
     weigh();
   }
-  if (lane_id() == 0) shared.decayed[tile & 1][warp] = decayed;
 }
 
 template <DType kType, bool kBytes>
 __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared<kBytes>& shared) {
   shared.tile_count.template find<kKeys>(task);
   const Queries queries(task, shared);
+  if constexpr (kBytes) barrier_of_block();
   end_step();
 
   const int count = shared.tile_count.get();
@@ -186,6 +184,7 @@ __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared<k
     queries.score<kType>(shared, stage, products, [&] {
       if constexpr (!kBytes) barrier_arrive(kKeysRead, kThreads);
     });
+    if (lane_id() == 0) shared.decayed[tile & 1][threadIdx.x / kWarp] = false;
     // One branch for all that prepare() might do, since each would lengthen the step.
     const bool unusual =
         __any_sync(kAllLanes, masked || !(task.p.scale > 0) || task.outputs.max_logits);
@@ -201,7 +200,7 @@ __device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared<k
     weigh_tile<kType>(shared, tile, softmax, products[0], factor);
     end_step();
   }
-  if constexpr (!kBytes) barrier_arrive(kKeysRead, kThreads);
+  kBytes ? barrier_of_block() : barrier_arrive(kKeysRead, kThreads);
   softmax.finish(task, shared.normalisers, [] { end_step(); });
   end_step();
 }
@@ -344,7 +343,9 @@ __device__ __forceinline__ void sum_tiles(const TiledAttention& task, Shared<kBy
 #pragma unroll(kBytes ? 1 : 2)
   for (int tile = 0; tile < 2; ++tile) {
     gatherer.prepare(tile, tile);
-    if constexpr (!kBytes) {
+    if constexpr (kBytes) {
+      barrier_of_block();
+    } else {
       if (tile == 1) barrier_sync(kKeysRead, kThreads);
       wait_for_copies<1>();
     }
@@ -358,7 +359,7 @@ __device__ __forceinline__ void sum_tiles(const TiledAttention& task, Shared<kBy
     const int later_stage = shared.after(shared.after(stage));
     if constexpr (kBytes) {
       gatherer.prepare(tile + 2, later_stage);
-      add_values<kType>(shared, tile, stage, sums, [] {});
+      add_values<kType>(shared, tile, stage, sums, [] { barrier_of_block(); });
     } else {
       // Copies hold up the scoring's reads of shared memory, and least when they come in two parts.
       constexpr int kEarlyRounds = 2;
