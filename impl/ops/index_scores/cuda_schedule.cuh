@@ -5,6 +5,7 @@
 // it. Every warp works out its block's tasks for itself, so warps need no messages to agree.
 #pragma once
 
+#include "impl/cuda/launch.cuh"
 #include "impl/cuda/warp.cuh"
 #include "impl/ops/index_scores/params.h"
 
@@ -102,12 +103,6 @@ struct RowKeys {
     return {span.length, static_cast<int>(p.cache ? span.request : span.start)};
   }
 };
-
-// Makes the compiler work an address out here, rather than where it is used.
-__device__ __forceinline__ void settle(const std::byte*& address) {
-  asm volatile("" : "+l"(address));
-  __builtin_assume(address == nullptr || __isGlobal(address));
-}
 
 // Where the score of position 0 goes, for one of a task's rows.
 __device__ __forceinline__ float* first_score(const IndexScoresParams& p, const Task& task,

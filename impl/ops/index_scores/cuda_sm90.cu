@@ -39,7 +39,7 @@ struct Tiling : Shape {
   static IXA_INLINE int cost_shift(int rows) { return kColumns > 256 && rows * kHeads > 256; }
 };
 
-// For one row to a request. It leaves half of a multiprocessor for the next kernel to start in.
+// For one row to a request. It leaves room on a multiprocessor for the next kernel to start in.
 struct Narrow {
   static constexpr int kConsumers = 2;
   static constexpr int kPartColumns = 64;
