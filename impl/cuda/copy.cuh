@@ -59,8 +59,8 @@ struct L2Policy {
 
 inline constexpr int kLineBytes = 128;
 
-// Gives up an aligned line of scratch that has been read for the last time. L2 would otherwise write
-// it back, which amid reads from memory costs three times as much as reading it.
+// Gives up an aligned line of scratch that has been read for the last time. L2 would otherwise
+// write it back, which amid reads from memory costs three times as much as reading it.
 __device__ __forceinline__ void discard_line(const std::byte* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
