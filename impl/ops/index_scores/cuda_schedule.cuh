@@ -81,6 +81,7 @@ struct Task {
   int first_tile = 0;
   int tiles = 0;
   int tile_step = 1;
+  int cost_left = 0;    // From its first tile to the end of the block's stretch; 0 in a head start.
   int lane_length = 0;  // That of row first_row + lane, or 0 past the rows.
 
   __device__ __forceinline__ int tile(int i) const { return first_tile + i * tile_step; }
@@ -203,6 +204,7 @@ class Schedule {
             .origin = from_lane(keys_.origin, leader),
             .first_tile = from_lane(tiles_done_ + tiles_before(begin_), leader),
             .tiles = from_lane(tiles_before(end_) - tiles_before(begin_), leader),
+            .cost_left = static_cast<int>(end_ - larger(begin_, from_lane(tiles_start_, leader))),
             .lane_length = lane_id() < rows ? length : 0};
     return true;
   }

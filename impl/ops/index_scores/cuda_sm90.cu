@@ -17,6 +17,7 @@ constexpr int kKeys = 64;  // Of a tile.
 constexpr int kTileBytes = kKeys * kDims;
 constexpr int kConsumerBarrier = 1;
 constexpr int64_t kLongCallKeys = 1 << 20;
+constexpr int kScoresThatFitL2 = 5 << 20;
 // One warp would take nearly as long to ask for a tile as memory takes to bring it.
 constexpr int kProducers = kWarpgroup / kWarp;
 
@@ -106,18 +107,28 @@ class Producer {
 
   // `pages` is what page_entry(task) holds.
   __device__ __forceinline__ void stream(const Task& task, FetchedInt pages) {
-    // Keys that serve few rows are read once, and should not push the scores out of L2.
-    const L2Policy policy =
-        T::cost_shift(task.rows) == 0 ? L2Policy::evict_first() : L2Policy::normal();
+    first_sparing_ = first_tile_to_spare_scores(task);
     if (p_.cache) {
-      stream_pages(task, pages, policy);
+      stream_pages(task, pages);
     } else {
-      stream_flat(task, policy);
+      stream_flat(task);
     }
     own_ -= task.tiles;
   }
 
  private:
+  // Keys that serve few rows are read once, and should not push out of L2 the scores that top-k
+  // reads next. But only a call's last scores can stay, and sparing earlier ones slows the reads.
+  static __device__ __forceinline__ int first_tile_to_spare_scores(const Task& task) {
+    if (T::cost_shift(task.rows) != 0) return task.tiles;
+    if (task.cost_left == 0) return 0;
+    return task.cost_left - static_cast<int>(kScoresThatFitL2 / kKeys / (gridDim.x * task.rows));
+  }
+
+  __device__ __forceinline__ L2Policy next_policy() const {
+    return own_ >= first_sparing_ ? L2Policy::evict_first() : L2Policy::normal();
+  }
+
   __device__ __forceinline__ int claim_stage() {
     const int stage = turn_.stage();
     shared_.drained[stage].wait(turn_.phase() - 1);
@@ -125,8 +136,7 @@ class Producer {
     return stage;
   }
 
-  __device__ __forceinline__ void stream_pages(const Task& task, FetchedInt next_pages,
-                                               L2Policy policy) {
+  __device__ __forceinline__ void stream_pages(const Task& task, FetchedInt next_pages) {
     while (own_ < task.tiles) {
       const int pages = larger<int64_t>(-1, smaller(next_pages.value(), p_.cache.pages));
       if (own_ + kWarp * kProducers < task.tiles) {
@@ -136,6 +146,7 @@ class Producer {
       for (int lane = 0; lane < kWarp && own_ < task.tiles; ++lane, own_ += kProducers) {
         const int page = __shfl_sync(kAllLanes, pages, lane);
         const int position = task.tile(own_) * kKeys;
+        const L2Policy policy = next_policy();
         const int stage = claim_stage();
         if (elect_one()) copy_page(stage, page, position & (p_.cache.page_size.value - 1), policy);
         if (page == p_.cache.pages && position < task.lane_length) {
@@ -157,10 +168,11 @@ class Producer {
   }
 
   // Flat scales have any stride and start, so lanes copy them one by one.
-  __device__ __forceinline__ void stream_flat(const Task& task, L2Policy policy) {
+  __device__ __forceinline__ void stream_flat(const Task& task) {
 #pragma unroll 1
     for (; own_ < task.tiles; own_ += kProducers) {
       const int first_key = task.origin + task.tile(own_) * kKeys;
+      const L2Policy policy = next_policy();
       const int stage = claim_stage();
       Mbarrier& filled = shared_.filled[stage];
 #pragma unroll
@@ -186,6 +198,7 @@ class Producer {
   const CUtensorMap& key_map_;
   Turn<T> turn_;
   int own_;  // Which of the task's tiles is the warp's next.
+  int first_sparing_ = 0;
 };
 
 // All consumers bring a task's queries and weights to shared memory, with zeros for heads it lacks.
