@@ -136,7 +136,8 @@ def _flashinfer_topk(case: Case, arguments: Arguments) -> Call:
 def _deep_gemm(case: Case, arguments: Arguments) -> Call | None:
     deep_gemm, query, weights = library("deep_gemm"), arguments["query"], arguments["weights"]
     cache, table, lens = arguments["cache"], arguments["page_table"], arguments["row_lens"]
-    deep_gemm.set_pdl(True)  # Dependent launch, which indexattn uses too.
+    if hasattr(deep_gemm, "set_pdl"):  # Dependent launch, which indexattn uses too.
+        deep_gemm.set_pdl(True)
     if case.rows_each <= _DEEP_GEMM_ROWS:
         query, lens = query.unflatten(0, (case.requests, -1)), lens.view(case.requests, -1)
         cache = cache.view(-1, PAGE_SIZE, 1, INDEX_ROW_BYTES)
