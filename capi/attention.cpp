@@ -12,17 +12,19 @@
 namespace ixa::capi {
 namespace {
 
+// `origin` tells a refusal which arguments gave the layout.
 template <typename Byte>
-KvCacheOf<Byte> kv_cache(const Tensor& cache, ixa_cache_format format, Fp8BlocksRow layout) {
+KvCacheOf<Byte> kv_cache(const Tensor& cache, ixa_cache_format format, Fp8BlocksRow layout,
+                         const char* origin) {
   choice("cache_format", format, 1);
   const bool quantised = cache.dtype() == DType::kFp8;
   const int width = quantised ? layout.bytes() : layout.latent_dim + layout.rope_dim;
   const bool one_head = cache.dims == 4 && (cache.shape[1] == 1 || cache.shape[2] == 1);
   if ((cache.dims != 2 && cache.dims != 3 && !one_head) || cache.shape[cache.dims - 1] != width) {
     fail(Status::kInvalidArgument,
-         "cache: expected shape [slots, %d] or [pages, P, %d] for %s rows of %d + %d, got %s",
+         "cache: expected shape [slots, %d] or [pages, P, %d] for %s rows of %d + %d, got %s; %s",
          width, width, quantised ? "fp8_blocks" : "float", layout.latent_dim, layout.rope_dim,
-         cache.shape_text().c_str());
+         cache.shape_text().c_str(), origin);
   }
   cache.require_contiguous_rows();
   KvCacheOf<Byte> view = {cache.data, cache.count / width, cache.stride[0], 0, {}, cache.dtype()};
@@ -38,17 +40,20 @@ KvCacheOf<Byte> kv_cache(const Tensor& cache, ixa_cache_format format, Fp8Blocks
 
 KvStoreParams check_kv_store(Signature& s, const ixa_kv_store_args& a) {
   Size T = Size::rows("T"), Dv = Size::dim("Dv"), Dr = {"Dr", 0, kMaxHeadDim};
-  const Tensor latent = s.required("latent", a.latent, kFloats, {T, Dv});
+  const Tensor latent = s.required("latent", a.latent, kFloats, {T, kOneHead, Dv});
   KvStoreParams p;
   p.tokens = T.value;
   p.latent = latent.rows();
-  const Tensor rope_key = s.optional("rope_key", a.rope_key, latent.element, {T, Dr});
+  const Tensor rope_key = s.optional("rope_key", a.rope_key, latent.alike(), {T, kOneHead, Dr});
   if (Dr.value > 0) p.rope_key = rope_key.rows();
   Size::dim("Dv + Dr").fix("rope_key", Dv.value + Dr.value);
   p.layout = {Dv.narrow(), Dr.narrow()};
   p.slots = s.required("slots", a.slots, kInts, {T}).ints();
-  p.cache =
-      kv_cache<std::byte>(s.required("cache", a.cache, kFloats | kBytes), a.cache_format, p.layout);
+  const Tensor cache = s.required("cache", a.cache, kFloats | kBytes, {}, Place::kDeviceOrPinned);
+  p.cache = kv_cache<std::byte>(cache, a.cache_format, p.layout,
+                                rope_key ? "a row is latent, then rope_key"
+                                         : "a row is latent alone, unless the part that RoPE has "
+                                           "turned is passed apart, as rope_key");
   p.scale_format = scale_format(a.scale_format, p.cache.dtype == DType::kFp8);
   return p;
 }
@@ -57,7 +62,7 @@ SparseAttentionParams check_sparse_attention(Signature& s, const ixa_sparse_atte
   Size R = Size::rows("R"), H = Size::heads("H"), D = Size::dim("D"), Dr = {"Dr", 0, kMaxHeadDim};
   Size k = Size::context("k"), Dv = Size::dim("value_dim").fix("value_dim", a.value_dim);
   const Tensor query = s.required("query", a.query, kFloats, {R, H, D});
-  const Tensor query_rope = s.optional("query_rope", a.query_rope, query.element, {R, H, Dr});
+  const Tensor query_rope = s.optional("query_rope", a.query_rope, query.alike(), {R, H, Dr});
   SparseAttentionParams p;
   p.rows = R.value;
   p.heads = H.narrow();
@@ -75,8 +80,9 @@ SparseAttentionParams check_sparse_attention(Signature& s, const ixa_sparse_atte
     p.query_rope = p.query;
     p.query_rope.data += int64_t{p.query_dim} * query.element_bytes;
   }
-  p.cache = kv_cache<const std::byte>(s.required("cache", a.cache, query.element | kBytes),
-                                      a.cache_format, p.layout());
+  p.cache = kv_cache<const std::byte>(s.required("cache", a.cache, query.alike() | kBytes),
+                                      a.cache_format, p.layout(),
+                                      "a row is as wide as the query, and splits at value_dim");
   p.slots = s.required("slots", a.slots, kInts, {R, k}).int_table();
   p.k = k.narrow();
   p.selected_lens = s.optional("selected_lens", a.selected_lens, kInts, {R}).ints();
@@ -85,7 +91,7 @@ SparseAttentionParams check_sparse_attention(Signature& s, const ixa_sparse_atte
   p.pad_out_of_range = flag("pad_out_of_range", a.pad_out_of_range);
   p.batch_invariant = flag("batch_invariant", a.batch_invariant);
   choice("reserved", a.reserved, 1);
-  p.out = s.required("out", a.out, query.element, {R, H, Dv}).out_rows();
+  p.out = s.required("out", a.out, query.alike(), {R, H, Dv}).out_rows();
   p.lse = s.optional("lse", a.lse, kFloat32, {R, H}).out_table<float>();
   p.max_logits = s.optional("max_logits", a.max_logits, kFloat32, {R, H}).out_table<float>();
   return p;
@@ -132,7 +138,7 @@ ExtendAttentionParams check_extend_attention(Signature& s, const ixa_extend_atte
   Size D = Size::dim("D"), Dv = Size::dim("Dv"), B = Size::rows("B");
   Size slots = Size::any("slots"), N = Size::any("N"), C = Size::any("C");
   const Tensor query = s.required("query", a.query, kFloats, {T, H, D});
-  const Elements floats = query.element;
+  const Dtypes floats = query.alike();
   ExtendAttentionParams p;
   p.query = query.rows();
   p.key = s.optional("key", a.key, floats, {T, Hkv, D}).rows();
@@ -179,7 +185,7 @@ MergeAttentionParams check_merge_attention(Signature& s, const ixa_merge_attenti
   p.outs = outs.rows();
   p.lses = s.required("lses", a.lses, kFloat32, {S, R, H}).float_table();
   p.sinks = s.optional("sinks", a.sinks, kFloats, {H}).floats();
-  p.out = s.required("out", a.out, outs.element, {R, H, Dv}).out_rows();
+  p.out = s.required("out", a.out, outs.alike(), {R, H, Dv}).out_rows();
   p.lse = s.optional("lse", a.lse, kFloat32, {R, H}).out_table<float>();
   return p;
 }

@@ -71,7 +71,7 @@ IndexKeyParams check_index_key(Signature& s, const ixa_index_key_args& a) {
   p.eps = finite("eps", a.eps);
   p.rotation = check_rotation(s, a, T, D);
   p.slots = s.optional("slots", a.slots, kInts, {T}).ints();
-  p.out = s.optional("out", a.out, key.element, {T, D}).out_rows();
+  p.out = s.optional("out", a.out, key.alike(), {T, D}).out_rows();
   p.cache = index_cache<std::byte>(s.optional("cache", a.cache, kBytes), p.dim);
   require(p.gamma || !p.beta, "beta: it needs gamma");
   require(p.out || p.cache, "outputs: expected out or cache");
@@ -95,7 +95,7 @@ IndexQueryParams check_index_query(Signature& s, const ixa_index_query_args& a) 
   require((a.codes != nullptr) != (a.out != nullptr), "outputs: expected one of codes and out");
   p.scale_format = scale_format(a.scale_format, a.codes != nullptr);
   p.out = a.codes != nullptr ? s.required("codes", a.codes, kCodes, {R, Hi, D}).out_rows()
-                             : s.required("out", a.out, query.element, {R, Hi, D}).out_rows();
+                             : s.required("out", a.out, query.alike(), {R, Hi, D}).out_rows();
   p.weights = s.optional("weights", a.weights, kFloat32, {R, Hi}).out_table<float>();
   return p;
 }

@@ -127,7 +127,8 @@ GatherRowsParams check_gather_rows(Signature& s, const ixa_gather_rows_args& a) 
   require(a.sources != nullptr, "sources: this argument is required");
   require(a.outputs != nullptr, "outputs: this argument is required");
   for (int i = 0; i < count.value; ++i) {
-    const Tensor source = s.required(kSources[i], a.sources[i], kAnyElement);
+    const Tensor source =
+        s.required(kSources[i], a.sources[i], kAnyElement, {}, Place::kDeviceOrPinned);
     const Tensor output = s.required(kOutputs[i], a.outputs[i], kAnyElement);
     match_pair(source, output, M.value);
     if (output.count != 0) p.pairs[p.pair_count++] = pair_up(source, output);

@@ -7,7 +7,7 @@
 namespace ixa::capi {
 
 template <typename Args>
-TopkParams check_selection(Signature& s, const Args& a, Size& R, Elements values) {
+TopkParams check_selection(Signature& s, const Args& a, Size& R, Dtypes values) {
   Size k = Size::context("k").fix("k", a.k);
   TopkParams p;
   p.rows = R.value;

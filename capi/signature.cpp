@@ -1,5 +1,6 @@
 #include "capi/signature.h"
 
+#include <algorithm>
 #include <cinttypes>
 #include <cmath>
 #include <limits>
@@ -7,6 +8,7 @@
 
 #include "capi/overlap.h"
 #include "impl/core/error.h"
+#include "impl/cuda/runtime.h"
 
 namespace ixa::capi {
 namespace {
@@ -15,14 +17,28 @@ static_assert(kMaxContext == IXA_MAX_CONTEXT && kMaxHeads == IXA_MAX_HEADS &&
               kMaxHeadDim == IXA_MAX_HEAD_DIM);
 
 std::string describe(const Dim& dim) {
+  if (dim.size == nullptr) return "1";
   return dim.size->name + (dim.plus != 0 ? " + " + std::to_string(dim.plus) : "");
+}
+
+std::string describe(Shape shape, bool with_head) {
+  std::string text;
+  for (const Dim& dim : shape) {
+    if (dim.size != nullptr || with_head) text += (text.empty() ? "[" : ", ") + describe(dim);
+  }
+  return text + "]";
+}
+
+// The place of kOneHead in a shape, or -1.
+int head_dimension(Shape shape) {
+  const Dim* head = std::ranges::find(shape, nullptr, &Dim::size);
+  return head != shape.end() ? static_cast<int>(head - shape.begin()) : -1;
 }
 
 // "slots: expected shape [R, k] with R = 4 from query, got [3, 8]"
 [[noreturn]] void refuse_shape(const Tensor& tensor, Shape shape, const Size* culprit) {
-  std::string expected;
-  for (const Dim& dim : shape) expected += (expected.empty() ? "[" : ", ") + describe(dim);
-  expected += "]";
+  std::string expected = describe(shape, false);
+  if (head_dimension(shape) >= 0) expected += " or " + describe(shape, true);
   if (culprit != nullptr) {
     expected += std::string(" with ") + culprit->name + " = " + std::to_string(culprit->value) +
                 " from " + culprit->fixed_by;
@@ -31,15 +47,31 @@ std::string describe(const Dim& dim) {
        tensor.shape_text().c_str());
 }
 
-void match_shape(const Tensor& tensor, Shape shape) {
+void match_shape(Tensor& tensor, Shape shape) {
   if (shape.size() == 0) return;
-  if (tensor.dims != static_cast<int>(shape.size())) refuse_shape(tensor, shape, nullptr);
+  const int head = head_dimension(shape);
+  const int sizes = static_cast<int>(shape.size()) - (head >= 0 ? 1 : 0);
+  const bool has_head = head >= 0 && tensor.dims == sizes + 1 && tensor.shape[head] == 1;
+  if (tensor.dims != sizes && !has_head) refuse_shape(tensor, shape, nullptr);
   const int64_t* actual = tensor.shape;
   for (const Dim& dim : shape) {
+    if (dim.size == nullptr) {
+      if (has_head) ++actual;
+      continue;
+    }
     const int64_t value = *actual++ - dim.plus;
     if (dim.size->fixed_by == nullptr) dim.size->fix(tensor.name, value);
     if (dim.size->value != value) refuse_shape(tensor, shape, dim.size);
   }
+  if (has_head) tensor.drop_dimension(head);
+}
+
+// "values: expected dtype float32, got float16; its dtype follows from scores"
+[[noreturn]] void refuse_dtype(const Tensor& tensor, Dtypes dtypes) {
+  const std::string cause =
+      dtypes.source != nullptr ? std::string("; its dtype follows from ") + dtypes.source : "";
+  fail(Status::kInvalidDtype, "%s: expected dtype %s, got %s%s", tensor.name,
+       capi::describe(dtypes.elements).c_str(), capi::describe(tensor.type).c_str(), cause.c_str());
 }
 
 std::string describe(DLDevice device) {
@@ -69,28 +101,28 @@ void Signature::refuse_missing(const char* name) {
   fail(Status::kInvalidArgument, "%s: this argument is required", name);
 }
 
-Tensor Signature::add(const char* name, const DLTensor& raw, bool written, Elements elements,
-                      Shape shape) {
-  const Tensor tensor = Tensor::read(name, raw);
-  if ((tensor.element & elements) == 0) {
-    fail(Status::kInvalidDtype, "%s: expected dtype %s, got %s", name, describe(elements).c_str(),
-         describe(raw.dtype).c_str());
-  }
+Tensor Signature::add(const char* name, const DLTensor& raw, bool written, Dtypes dtypes,
+                      Shape shape, Place place) {
+  Tensor tensor = Tensor::read(name, raw);
+  if ((tensor.element & dtypes.elements) == 0) refuse_dtype(tensor, dtypes);
   match_shape(tensor, shape);
   if (data_ == Data::kNeeded) {
-    check_place(raw, tensor);
+    check_place(raw, tensor, place);
+    if (dtypes.elements != kAnyElement) check_alignment(tensor);
     check_overlap(tensor, written);
   }
   return tensor;
 }
 
-void Signature::check_place(const DLTensor& raw, const Tensor& tensor) const {
+void Signature::check_place(const DLTensor& raw, Tensor& tensor, Place place) const {
   const auto type = bits_as<int32_t>(raw.device.device_type);  // It may be no enumerator.
+  const bool on_host = type == kDLCPU || type == kDLCUDAHost;
+  const bool must_be_pinned = device_.is_cuda() && on_host && place == Place::kDeviceOrPinned;
   const bool reachable =
       device_.is_cuda()
           ? (type == kDLCUDA && raw.device.device_id == device_.id) || type == kDLCUDAManaged
-          : type == kDLCPU || type == kDLCUDAHost;
-  if (!reachable) {
+          : on_host;
+  if (!reachable && !must_be_pinned) {
     const DLDevice expected = {device_.is_cuda() ? kDLCUDA : kDLCPU, device_.id};
     fail(Status::kInvalidArgument, "%s: expected a tensor on device %s, got %s", tensor.name,
          describe(expected).c_str(), describe(raw.device).c_str());
@@ -98,8 +130,24 @@ void Signature::check_place(const DLTensor& raw, const Tensor& tensor) const {
   if (raw.data == nullptr && tensor.count != 0) {
     fail(Status::kInvalidArgument, "%s: its data is NULL", tensor.name);
   }
-  if (device_.is_cuda() && tensor.element != kOtherElement &&
-      !all_aligned(tensor.element_bytes, tensor.data)) {
+  if (must_be_pinned && tensor.count != 0) map_pinned(tensor);
+}
+
+// The driver decides what is pinned, since torch labels its pinned tensors kDLCPU.
+void Signature::map_pinned(Tensor& tensor) const {
+  const cuda::CurrentDevice current(device_);
+  std::byte* first = cuda::pinned_address(tensor.data + tensor.lowest);
+  if (first == nullptr || cuda::pinned_address(tensor.data + tensor.highest) == nullptr) {
+    fail(Status::kInvalidArgument,
+         "%s: expected a tensor on device cuda:%d or in pinned host memory, got cpu memory that "
+         "is not pinned",
+         tensor.name, device_.id);
+  }
+  tensor.data = first - tensor.lowest;
+}
+
+void Signature::check_alignment(const Tensor& tensor) const {
+  if (device_.is_cuda() && !all_aligned(tensor.element_bytes, tensor.data)) {
     fail(Status::kInvalidArgument, "%s: CUDA needs its elements at multiples of their %d bytes",
          tensor.name, tensor.element_bytes);
   }

@@ -30,15 +30,22 @@ struct Size {
   int narrow() const { return static_cast<int>(value); }
 };
 
-// One dimension of an expected shape: a size, or a size plus 1.
+// One dimension of an expected shape: a size, a size plus 1, or kOneHead.
 struct Dim {
-  Size* size;
+  Size* size = nullptr;
   int plus = 0;
 
+  constexpr Dim() = default;
   Dim(Size& size, int plus = 0) : size(&size), plus(plus) {}  // NOLINT(google-explicit-constructor)
 };
 
+// A dimension of size 1 that may be left out. The checked tensor never has it.
+inline constexpr Dim kOneHead;
+
 using Shape = std::initializer_list<Dim>;
+
+// Where a CUDA call's tensor may lie. A CPU call takes any host memory.
+enum class Place { kDevice, kDeviceOrPinned };
 
 class Signature {
  public:
@@ -48,13 +55,16 @@ class Signature {
 
   // A const tensor is an input and any other an output. An empty Shape accepts every shape.
   template <typename T>
-  Tensor optional(const char* name, T* tensor, Elements elements, Shape shape = {}) {
-    return tensor != nullptr ? add(name, *tensor, !std::is_const_v<T>, elements, shape) : Tensor{};
+  Tensor optional(const char* name, T* tensor, Dtypes dtypes, Shape shape = {},
+                  Place place = Place::kDevice) {
+    return tensor != nullptr ? add(name, *tensor, !std::is_const_v<T>, dtypes, shape, place)
+                             : Tensor{};
   }
   template <typename T>
-  Tensor required(const char* name, T* tensor, Elements elements, Shape shape = {}) {
+  Tensor required(const char* name, T* tensor, Dtypes dtypes, Shape shape = {},
+                  Place place = Place::kDevice) {
     if (tensor == nullptr) refuse_missing(name);
-    return add(name, *tensor, !std::is_const_v<T>, elements, shape);
+    return add(name, *tensor, !std::is_const_v<T>, dtypes, shape, place);
   }
 
  private:
@@ -66,8 +76,11 @@ class Signature {
   };
 
   [[noreturn]] static void refuse_missing(const char* name);
-  Tensor add(const char* name, const DLTensor& raw, bool written, Elements elements, Shape shape);
-  void check_place(const DLTensor& raw, const Tensor& tensor) const;
+  Tensor add(const char* name, const DLTensor& raw, bool written, Dtypes dtypes, Shape shape,
+             Place place);
+  void check_place(const DLTensor& raw, Tensor& tensor, Place place) const;
+  void map_pinned(Tensor& tensor) const;
+  void check_alignment(const Tensor& tensor) const;
   void check_overlap(const Tensor& tensor, bool written);
 
   const Device& device_;

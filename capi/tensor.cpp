@@ -1,5 +1,6 @@
 #include "capi/tensor.h"
 
+#include <algorithm>
 #include <cinttypes>
 
 #include "impl/core/error.h"
@@ -25,6 +26,7 @@ constexpr KnownElement kKnownElements[] = {
     {kFloat32, kDLFloat, 32, "float32"},
     {kInt32, kDLInt, 32, "int32"},
     {kInt64, kDLInt, 64, "int64"},
+    {kUInt32, kDLUInt, 32, "uint32"},
     {kFloat8, kDLFloat8_e4m3fn, 8, "float8_e4m3fn"},
     {kBool, kDLBool, 8, "bool"},
     {kUInt8, kDLUInt, 8, "uint8"},
@@ -66,6 +68,17 @@ void read_shape(const DLTensor& from, Tensor& to) {
   }
 }
 
+int64_t stride_bytes(const Tensor& tensor, int64_t stride) {
+  if (stride > kMaxSpan / tensor.element_bytes) {
+    fail(Status::kUnsupported,
+         "%s: its stride of %" PRId64
+         " elements is past any memory; CuPy describes a reversed view so, and if this is one, "
+         "copy it",
+         tensor.name, stride);
+  }
+  return bounded_product(tensor.name, stride, tensor.element_bytes);
+}
+
 // Producers disagree on the stride of a dimension of size 1, and on all of an empty tensor's.
 void read_strides(const DLTensor& from, Tensor& to) {
   int64_t compact = to.element_bytes;
@@ -74,9 +87,7 @@ void read_strides(const DLTensor& from, Tensor& to) {
     if (to.shape[d] <= 1 || to.count == 0) {
       to.stride[d] = d == to.dims - 1 ? to.element_bytes : 0;
     } else {
-      to.stride[d] = from.strides != nullptr
-                         ? bounded_product(to.name, from.strides[d], to.element_bytes)
-                         : compact;
+      to.stride[d] = from.strides != nullptr ? stride_bytes(to, from.strides[d]) : compact;
       const int64_t reach = bounded_product(to.name, to.stride[d], to.shape[d] - 1);
       (reach < 0 ? to.lowest : to.highest) += reach;
     }
@@ -135,6 +146,13 @@ std::string Tensor::shape_text() const {
   std::string text = "[";
   for (int d = 0; d < dims; ++d) text += (d > 0 ? ", " : "") + std::to_string(shape[d]);
   return text + "]";
+}
+
+void Tensor::drop_dimension(int dimension) {
+  --dims;
+  std::copy_n(shape + dimension + 1, dims - dimension, shape + dimension);
+  std::copy_n(stride + dimension + 1, dims - dimension, stride + dimension);
+  shape[dims] = stride[dims] = 0;
 }
 
 DType Tensor::dtype() const {

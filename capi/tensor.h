@@ -20,18 +20,29 @@ enum Element : uint32_t {
   kBool = 1U << 6,
   kInt32 = 1U << 7,
   kInt64 = 1U << 8,
-  kOtherElement = 1U << 9,
+  kUInt32 = 1U << 9,
+  kOtherElement = 1U << 10,
 };
 
 using Elements = uint32_t;
 inline constexpr Elements kFloats = kFloat32 | kFloat16 | kBFloat16;
-inline constexpr Elements kInts = kInt32 | kInt64;
+inline constexpr Elements kInts = kInt32 | kInt64 | kUInt32;  // uint32 is read as int32's bits.
 inline constexpr Elements kCodes = kFloat8 | kUInt8;
 inline constexpr Elements kBytes = kFloat8 | kUInt8 | kInt8;
 inline constexpr Elements kMask = kBool | kUInt8;
 inline constexpr Elements kAnyElement = ~Elements{0};
 
-// "int32 or int64"
+// The element types that an argument may have, and the argument that they follow from, if any.
+struct Dtypes {
+  Elements elements;
+  const char* source;
+
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Dtypes(Elements elements, const char* source = nullptr) : elements(elements), source(source) {}
+  Dtypes operator|(Elements others) const { return {elements | others, source}; }
+};
+
+// "bfloat16, float16 or float32"
 std::string describe(Elements elements);
 // "float64"
 std::string describe(DLDataType type);
@@ -57,8 +68,10 @@ struct Tensor {
 
   explicit operator bool() const { return data != nullptr; }
   std::string shape_text() const;
-  // The elements that share this tensor's number format.
-  Elements alike() const { return (element & kBytes) != 0 ? kCodes : Elements{element}; }
+  // For an argument that must share this tensor's number format.
+  Dtypes alike() const { return {(element & kBytes) != 0 ? kCodes : Elements{element}, name}; }
+  // Removes a dimension of size 1 other than the last.
+  void drop_dimension(int dimension);
   DType dtype() const;
 
   IntVector ints() const { return {data, stride[0], element == kInt64}; }

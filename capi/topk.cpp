@@ -8,13 +8,15 @@ namespace ixa::capi {
 namespace {
 
 Divisor page_size(int64_t value) {
+  require(value != 0,
+          "page_size: page_table needs it: the tokens in a page, or 1 for a table of slots");
   return Divisor::of(bounded("page_size", value, 1, kMaxContext));
 }
 
 TopkParams check_topk(Signature& s, const ixa_topk_args& a) {
   Size R = Size::rows("R"), W = Size::context("W");
   const Tensor scores = s.required("scores", a.scores, kFloats, {R, W});
-  TopkParams p = check_selection(s, a, R, scores.element);
+  TopkParams p = check_selection(s, a, R, scores.alike());
   p.scores = scores.rows();
   p.spans.lens = s.optional("row_lens", a.row_lens, kInts, {R}).ints();
   p.spans.starts = s.optional("row_starts", a.row_starts, kInts, {R}).ints();

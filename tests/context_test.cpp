@@ -91,7 +91,7 @@ TEST(Library, ARecordIsPutInWords) {
   EXPECT_STREQ(ixa_faults_describe(faults.words), "no faults");
   faults.add(IXA_OPERATOR_KV_STORE, IXA_FAULT_KIND_SLOT, 7);
   EXPECT_STREQ(ixa_faults_describe(faults.words),
-               "fault in kv_store, row 7: a slot is past its cache");
+               "fault in kv_store, row 7: a slot is past its cache (check slots)");
   const int64_t garbage[] = {-1, -1};
   EXPECT_TRUE(
       std::string(ixa_faults_describe(garbage)).starts_with("fault in an unknown operator"));
@@ -126,9 +126,9 @@ TIER_TEST(Faults, WithoutARecordTheyBecomeAStatus) {
     require_ok(status);
     status = ixa_faults_check(device.context(), device.stream());
   }
-  require_error(
-      status, IXA_FAULT,
-      text(device.is_cuda() ? "faults_check" : "topk", ": fault in topk, row 1: a length"));
+  require_error(status, IXA_FAULT,
+                text(device.is_cuda() ? "faults_check: fault in topk, " : "topk: fault in ",
+                     "row 1: a length or start runs past its tensor (check row_lens"));
   require_ok(ixa_faults_check(device.context(), device.stream()));
   require_integers("indices", placed.collect()[c.indices], {0, 1, 0, 1, 0, 1});
 }

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "cases/extend_attention.h"
+#include "cases/kv_store.h"
 #include "cases/sparse_attention.h"
 #include "cases/topk.h"
 #include "suite.h"
@@ -174,6 +175,38 @@ OPERATOR_TEST(FloatInputsMayRepeatOneRow) {
     for (int64_t r = 1; r < 3; ++r) std::memcpy(argument.tensor.at(r), first.data(), first.size());
   }
   require_right(*c, got);
+}
+
+OPERATOR_TEST(Uint32IsReadAsInt32) {
+  Maker make;
+  const auto c = op.typical(make, 3);
+  Placed placed(device, *c);
+  for (Argument& argument : placed.call.arguments) {
+    const bool copied = argument.name.starts_with("sources");
+    if (argument.written || copied || argument.tensor.type != kI32) continue;
+    argument.description.dtype.code = kDLUInt;
+  }
+  require_same_outcome(*c, placed.finish(), run(device, *c));
+}
+
+TIER_TEST(Topk, TheLargestUint32IsPadding) {
+  Topk c(reals(kF32, {2, 2}, {1, 2, 3, 4}), 1);
+  c.row_lens = ints({-1, 2});
+  Placed placed(device, c);
+  placed.call["row_lens"].description.dtype.code = kDLUInt;
+  const Outcome got = placed.finish();
+  require_integers("indices", got[c.indices], {-1, 1});
+  require_right(c, got);
+}
+
+TIER_TEST(KvStore, InputsMayCarryAHeadDimensionOfOne) {
+  Maker make;
+  const KvStore flat(make, {.tokens = 3});
+  KvStore headed = flat;
+  headed.latent = flat.latent.with_unit_dimension(1);
+  require_right(flat, run(device, headed));
+  headed.rope_key = flat.rope_key.with_unit_dimension(1);
+  require_right(flat, run(device, headed));
 }
 
 TIER_TEST(Topk, ByteOffsetIsHonoured) {

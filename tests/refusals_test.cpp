@@ -254,17 +254,28 @@ TIER_TEST(Topk, Refusals) {
   r.expect("indices: expected shape [R, k] with k = 5 from k, got [2, 4]",
            [](auto& c) { c.k = 5; });
   r.expect("outputs: expected indices, slots or values", [](auto& c) { c.indices = c.slots = {}; });
-  r.expect("page_size: ", [](auto& c) { c.page_size = 0; });
+  r.expect("page_size: page_table needs it", [](auto& c) { c.page_size = 0; });
   r.expect("page_table: ", [](auto& c) { c.page_table = c.page_table.slice(0, 0, 1); });
   r.expect("offsets: expected either it or page_table", [](auto& c) { c.offsets = ints({0, 0}); });
   r.expect("slots: it needs page_table or offsets", [](auto& c) { c.page_table = {}; });
   r.expect("tie_break: ", [](auto& c) { c.tie_break = 2; });
   r.expect(
-      "values: expected dtype float32, got float16",
+      "values: expected dtype float32, got float16; its dtype follows from scores",
       [](auto& c) {
         c.values = Tensor(kF16, {2, 4});
       },
       IXA_INVALID_DTYPE);
+}
+
+// CuPy divides a negative stride in bytes by the element's size as an unsigned number.
+TIER_TEST(Topk, AWrappedNegativeStrideAsksForACopy) {
+  Placed placed(device, Topk(reals(kF32, {2, 3}, {1}), 1));
+  int64_t strides[] = {static_cast<int64_t>(static_cast<uint64_t>(-12) / 4), 1};
+  placed.call["scores"].description.strides = strides;
+  placed.require_refusal(IXA_UNSUPPORTED,
+                         text("scores: its stride of ", strides[0],
+                              " elements is past any memory; CuPy describes a reversed view so, "
+                              "and if this is one, copy it"));
 }
 
 TIER_TEST(KvStore, Refusals) {
@@ -275,6 +286,18 @@ TIER_TEST(KvStore, Refusals) {
     c.cache = Tensor(kBf16, {9, 656});
   });
   r.expect("cache_format: ", [](auto& c) { c.cache_format = 1; });
+  r.expect("latent: expected shape [T, Dv] or [T, 1, Dv], got [2, 2, 256]", [](auto& c) {
+    c.latent = Tensor(c.latent.type, {2, 2, 256});
+  });
+  r.expect(
+      "cache: expected shape [slots, 596] or [pages, P, 596] for fp8_blocks rows of 576 + 0, got "
+      "[9, 656]; a row is latent alone, unless the part that RoPE has turned is passed apart, as "
+      "rope_key",
+      [](auto& c) {
+        c.latent = Tensor(kBf16, {2, 576});
+        c.rope_key = {};
+        c.cache = Tensor(kU8, {9, 656});
+      });
 }
 
 TIER_TEST(SparseAttention, Refusals) {
@@ -285,7 +308,9 @@ TIER_TEST(SparseAttention, Refusals) {
   r.expect("value_dim: ", [](auto& c) { c.value_dim = 0; });
   r.expect("scale: expected a finite", [](auto& c) { c.scale = kInf; });
   r.expect(
-      "cache: expected dtype", [](auto& c) { c.cache = c.cache.as(kF16); }, IXA_INVALID_DTYPE);
+      "cache: expected dtype bfloat16, float8_e4m3fn, uint8 or int8, got float16; its dtype "
+      "follows from query",
+      [](auto& c) { c.cache = c.cache.as(kF16); }, IXA_INVALID_DTYPE);
   r.expect("sinks: expected shape [H] with H = 16 from query, got [8]",
            [](auto& c) { c.sinks = Tensor(kF32, {8}); });
   r.expect("out: expected a contiguous last dimension",

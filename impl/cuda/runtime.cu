@@ -49,6 +49,20 @@ uint64_t* default_faults_address() {
   return static_cast<uint64_t*>(address);
 }
 
+// The runtime has one error for a driver that is too old and for none, whose version is 0.
+[[noreturn]] void refuse_unavailable(cudaError_t result) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (result == cudaErrorInsufficientDriver && driver > 0) {
+    fail(Status::kDeviceUnavailable,
+         "CUDA is unavailable: the driver supports CUDA %d.%d, but this library was built with "
+         "%d.%d; update the driver, or build with an older toolkit",
+         driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  }
+  fail(Status::kDeviceUnavailable, "CUDA is unavailable: %s",
+       driver > 0 ? cudaGetErrorString(result) : "no NVIDIA driver was found");
+}
+
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 
 }  // namespace
@@ -106,8 +120,7 @@ void* driver_function(const char* name) {
 Gpu open_gpu(int id, Tier cap) {
   int count = 0;
   if (const cudaError_t result = cudaGetDeviceCount(&count); result != cudaSuccess) {
-    fail(Status::kDeviceUnavailable, "CUDA is unavailable: no usable driver or GPU (%s)",
-         cudaGetErrorString(result));
+    refuse_unavailable(result);
   }
   if (id < 0 || id >= count) {
     fail(Status::kDeviceUnavailable, "device_id: expected one of %d CUDA devices, got %d", count,
@@ -159,6 +172,13 @@ void release(void* data) { check(cudaFree(data), "freeing"); }
 
 void copy(void* to, const void* from, int64_t bytes, void* stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, as_stream(stream)), "copying");
+}
+
+std::byte* pinned_address(const void* host) {
+  cudaPointerAttributes attributes;
+  check(cudaPointerGetAttributes(&attributes, host), "looking up a host address");
+  return attributes.type == cudaMemoryTypeHost ? static_cast<std::byte*>(attributes.devicePointer)
+                                               : nullptr;
 }
 
 void* create_stream() {

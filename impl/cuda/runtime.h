@@ -40,6 +40,8 @@ class CurrentDevice {
 void* allocate(int64_t bytes);
 void release(void* data);
 void copy(void* to, const void* from, int64_t bytes, void* stream);
+// Where the GPU sees a byte of pinned host memory, or null for any other address.
+std::byte* pinned_address(const void* host);
 void* create_stream();
 void wait_for_stream(void* stream);
 void destroy_stream(void* stream);

@@ -18,6 +18,7 @@ void CurrentDevice::leave() {}
 void* allocate(int64_t) { refuse(); }
 void release(void*) { refuse(); }
 void copy(void*, const void*, int64_t, void*) { refuse(); }
+std::byte* pinned_address(const void*) { refuse(); }
 void* create_stream() { refuse(); }
 void wait_for_stream(void*) { refuse(); }
 void destroy_stream(void*) { refuse(); }

@@ -38,12 +38,15 @@ def kv_store(
     """Writes new tokens into a KV cache, converting or quantising them. Faults name the token.
 
     Args:
-        latent: [T, Dv] float.
-        rope_key: Optional [T, Dr] float. The part of the key that RoPE has already turned.
+        latent: [T, Dv] float. Or [T, 1, Dv].
+        rope_key: Optional [T, Dr] float, as latent. Or [T, 1, Dr]. The part of the key that RoPE
+            has turned.
         slots: [T] int. Where to store; negative skips it. A repeated slot is left unspecified.
         scale_format: Optional. How a byte cache's scales are chosen.
         cache_format: Optional. A byte cache's layout.
-        cache: [slots, width] float or bytes. Updated at slots.
+        cache: [slots, width] float or bytes. Updated at slots. Or [pages, P, width] with any page
+            stride, so [slots, 2, width] is pages of 2, not two heads. It may lie in pinned host
+            memory.
         outputs: The outputs to allocate and return.
         workspace: [n] bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
@@ -80,7 +83,8 @@ def sparse_attention(
     Args:
         query: [R, H, D] float. The query, or its first part if query_rope holds the rest.
         query_rope: Optional [R, H, Dr] float, as query.
-        cache: [slots, width] float as query, or bytes with Dv = value_dim.
+        cache: [slots, width] float as query, or bytes with Dv = value_dim. Or [pages, P, width]
+            with any page stride, so [slots, 2, width] is pages of 2, not two heads.
         slots: [R, k] int. Negative is padding, anywhere in a row; a repeated slot counts twice.
         scale: The factor on query . key.
         value_dim: The numbers in a value.
@@ -234,7 +238,8 @@ def index_key(
         key: [T, D] float.
         gamma: Optional [D] float. LayerNorm's weight; without it there is no norm.
         beta: Optional [D] float. LayerNorm's bias.
-        eps: Optional. Added to LayerNorm's biased variance. The models use 1e-6, Python's default.
+        eps: Optional. Added to LayerNorm's biased variance. Set it whenever gamma is: the models
+            use 1e-6, which is the default in Python only, and with 0 a constant key gives NaN.
         cos_sin: Optional [max_position, 2r] float. r cosines, then r sines; without it there is no
             RoPE.
         positions: Optional [T] int. Rows of cos_sin; a negative one skips the store and gives zeros
@@ -499,7 +504,8 @@ def gather_rows(
     Args:
         indices: [M] int. A negative index gives zeros. So does one past a source, with a fault at
             m.
-        sources: [N, ...] any. 1 to 8 tensors, each with its own N, dtype and trailing shape.
+        sources: [N, ...] any. 1 to 8 tensors, each with its own N, dtype and trailing shape. They
+            may lie in pinned host memory.
         outputs: [M, ...] any. One for each source, with its dtype and trailing shape.
         workspace: [n] bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.

@@ -128,7 +128,8 @@ Tensor Tensor::new_workspace(int64_t bytes) const {
 bool Tensor::compact_rows() {
   if (access_ != Access::kRead || view_.ndim < 1 || view_.strides == nullptr) return false;
   const int last = view_.ndim - 1;
-  const bool takes_any_stride = view_.dtype.code == kDLInt && view_.dtype.bits >= 32;
+  const bool takes_any_stride =
+      (view_.dtype.code == kDLInt || view_.dtype.code == kDLUInt) && view_.dtype.bits >= 32;
   if (takes_any_stride || view_.shape[last] <= 1 || view_.strides[last] == 1) return false;
   const Reference copy = own(PyObject_CallMethod(frameworks(), "compact", "OO", object(), stream_));
   if (copy.get() == Py_None) return false;

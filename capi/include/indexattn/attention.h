@@ -26,9 +26,9 @@ enum {
 /** Writes new tokens into a KV cache, converting or quantising them. Faults name the token. */
 typedef struct ixa_kv_store_args {
   int64_t struct_size;
-  /** [T, Dv] float. */
+  /** [T, Dv] float. Or [T, 1, Dv]. */
   const DLTensor* latent;
-  /** Optional [T, Dr] float. The part of the key that RoPE has already turned. */
+  /** Optional [T, Dr] float, as latent. Or [T, 1, Dr]. The part of the key that RoPE has turned. */
   const DLTensor* rope_key;
   /** [T] int. Where to store; negative skips it. A repeated slot is left unspecified. */
   const DLTensor* slots;
@@ -36,7 +36,10 @@ typedef struct ixa_kv_store_args {
   ixa_scale_format scale_format;
   /** Optional. A byte cache's layout. */
   ixa_cache_format cache_format;
-  /** [slots, width] float or bytes. Updated at slots. */
+  /**
+   * [slots, width] float or bytes. Updated at slots. Or [pages, P, width] with any page stride, so
+   * [slots, 2, width] is pages of 2, not two heads. It may lie in pinned host memory.
+   */
   DLTensor* cache;
 } ixa_kv_store_args;
 
@@ -55,7 +58,10 @@ typedef struct ixa_sparse_attention_args {
   const DLTensor* query;
   /** Optional [R, H, Dr] float, as query. */
   const DLTensor* query_rope;
-  /** [slots, width] float as query, or bytes with Dv = value_dim. */
+  /**
+   * [slots, width] float as query, or bytes with Dv = value_dim. Or [pages, P, width] with any page
+   * stride, so [slots, 2, width] is pages of 2, not two heads.
+   */
   const DLTensor* cache;
   /** [R, k] int. Negative is padding, anywhere in a row; a repeated slot counts twice. */
   const DLTensor* slots;

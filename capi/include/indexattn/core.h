@@ -13,7 +13,7 @@
  * field's comment gives its shape, in named sizes, and its kind of element:
  *
  *   float   bfloat16, float16 or float32
- *   int     int32 or int64
+ *   int     int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
  *   fp8     float8_e4m3fn, or uint8 holding its bits
  *   bytes   uint8, int8 or float8_e4m3fn
  *
@@ -23,7 +23,8 @@
  *
  * Strides are free, except that the last dimension of queries, keys, values, scores and caches is
  * contiguous. On CUDA an element must lie at a multiple of its own size. An output may not share
- * bytes with another tensor of the call.
+ * bytes with another tensor of the call. Where a field allows pinned host memory, a CUDA call takes
+ * it as kDLCUDAHost or kDLCPU.
  *
  * A negative length, start, id, position, page or slot is padding and no error. One that is too
  * large has the same effect (a length is cut), and is reported as a fault.

@@ -35,7 +35,10 @@ typedef struct ixa_index_key_args {
   const DLTensor* gamma;
   /** Optional [D] float. LayerNorm's bias. */
   const DLTensor* beta;
-  /** Optional. Added to LayerNorm's biased variance. The models use 1e-6, Python's default. */
+  /**
+   * Optional. Added to LayerNorm's biased variance. Set it whenever gamma is: the models use 1e-6,
+   * which is the default in Python only, and with 0 a constant key gives NaN.
+   */
   double eps;
   /** Optional [max_position, 2r] float. r cosines, then r sines; without it there is no RoPE. */
   const DLTensor* cos_sin;

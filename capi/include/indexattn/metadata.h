@@ -76,7 +76,10 @@ typedef struct ixa_gather_rows_args {
   int64_t struct_size;
   /** [M] int. A negative index gives zeros. So does one past a source, with a fault at m. */
   const DLTensor* indices;
-  /** [N, ...] any. 1 to 8 tensors, each with its own N, dtype and trailing shape. */
+  /**
+   * [N, ...] any. 1 to 8 tensors, each with its own N, dtype and trailing shape. They may lie in
+   * pinned host memory.
+   */
   const DLTensor* const* sources;
   int64_t sources_count;
   /** [M, ...] any. One for each source, with its dtype and trailing shape. */

@@ -84,11 +84,13 @@ pub struct KvStore<'a, M> {
 operator!(KvStore, ixa_kv_store_args, ixa_kv_store, ixa_kv_store_workspace);
 
 impl<'a, M> KvStore<'a, M> {
-    /// `latent`: \[T, Dv\] float.
+    /// `latent`: \[T, Dv\] float. Or \[T, 1, Dv\].
     ///
     /// `slots`: \[T\] int. Where to store; negative skips it. A repeated slot is left unspecified.
     ///
-    /// `cache`: \[slots, width\] float or bytes. Updated at slots.
+    /// `cache`: \[slots, width\] float or bytes. Updated at slots. Or \[pages, P, width\] with any
+    /// page stride, so \[slots, 2, width\] is pages of 2, not two heads. It may lie in pinned host
+    /// memory.
     pub fn new(latent: &'a Tensor<M>, slots: &'a Tensor<M>, cache: &'a mut TensorMut<M>) -> Self {
         let mut builder = Self { args: sized!(ixa_kv_store_args), _tensors: PhantomData };
         builder.args.latent = latent.as_raw();
@@ -97,7 +99,7 @@ impl<'a, M> KvStore<'a, M> {
         builder
     }
 
-    /// \[T, Dr\] float. The part of the key that RoPE has already turned.
+    /// \[T, Dr\] float, as latent. Or \[T, 1, Dr\]. The part of the key that RoPE has turned.
     pub fn rope_key(mut self, rope_key: &'a Tensor<M>) -> Self {
         self.args.rope_key = rope_key.as_raw();
         self
@@ -134,7 +136,8 @@ operator!(
 impl<'a, M> SparseAttention<'a, M> {
     /// `query`: \[R, H, D\] float. The query, or its first part if query_rope holds the rest.
     ///
-    /// `cache`: \[slots, width\] float as query, or bytes with Dv = value_dim.
+    /// `cache`: \[slots, width\] float as query, or bytes with Dv = value_dim. Or \[pages, P,
+    /// width\] with any page stride, so \[slots, 2, width\] is pages of 2, not two heads.
     ///
     /// `slots`: \[R, k\] int. Negative is padding, anywhere in a row; a repeated slot counts twice.
     ///
@@ -423,7 +426,8 @@ impl<'a, M> IndexKey<'a, M> {
         self
     }
 
-    /// Added to LayerNorm's biased variance. The models use 1e-6, Python's default.
+    /// Added to LayerNorm's biased variance. Set it whenever gamma is: the models use 1e-6, which
+    /// is the default in Python only, and with 0 a constant key gives NaN.
     pub fn eps(mut self, eps: f64) -> Self {
         self.args.eps = eps;
         self
@@ -903,6 +907,7 @@ impl<'a, M> GatherRows<'a, M> {
     /// at m.
     ///
     /// `sources`: \[N, ...\] any. 1 to 8 tensors, each with its own N, dtype and trailing shape.
+    /// They may lie in pinned host memory.
     ///
     /// `outputs`: \[M, ...\] any. One for each source, with its dtype and trailing shape.
     pub fn new(
