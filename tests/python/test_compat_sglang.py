@@ -99,7 +99,7 @@ def test_draft_extend_with_no_rows_or_one_length(bs, total_len, static, sums, ex
         total_len=total_len,
         max_seqlen_k=32,
         dsa_index_topk=K,
-        physical_page_size=16,  # Its name in SGLang 1.0.
+        physical_page_size=16,
         max_extend_len=2,
         max_total_len=4,
         static_extend_len=static,
@@ -145,9 +145,12 @@ def test_gather_spec_extras(count, with_hidden):
 
 
 @pytest.mark.parametrize(
-    "form", ["plain", "cap", "window", "sinks", "tree", "encoder", "cross", "mla"]
+    "form", ["plain", "cap", "window", "sinks", "tree", "encoder", "cross", "mla", "all", "mla all"]
 )
-def test_extend_attention(form):
+@pytest.mark.parametrize("with_scales", [False, True])
+def test_extend_attention(form, with_scales):
+    causal = not form.endswith("all")
+    form = {"all": "sinks", "mla all": "mla"}.get(form, form)
     new, scale = 5, 0.3
     prefixes = [0, 0] if form == "mla" else [37, 6]
     encoder_lens = [9, 4] if form in ("encoder", "cross") else [0, 0]
@@ -162,6 +165,7 @@ def test_extend_attention(form):
         *((query, None, None) if form == "cross" else (query, key, value)),
         out,
         *pools,
+        *((1.0, 1.0) if with_scales else ()),
         req_to_token,
         torch.tensor(requests),
         torch.tensor(prefixes) + new,
@@ -175,6 +179,8 @@ def test_extend_attention(form):
         torch.tensor(encoder_lens) if any(encoder_lens) else None,
         sinks,
         tree.flatten() if form == "tree" else None,
+        *([causal] if with_scales else []),
+        **({} if with_scales or causal else {"is_causal": False}),
     )
 
     for b, (prefix, encoder) in enumerate(zip(prefixes, encoder_lens, strict=True)):
@@ -184,13 +190,36 @@ def test_extend_attention(form):
             held = pools[:, table[encoder : encoder + prefix]]
             keys, values = torch.cat([held[0], keys]), torch.cat([held[1], values])
         behind = prefix + torch.arange(new)[:, None] - torch.arange(prefix + new)
-        visible = (behind >= 0) & ((behind < window) | (window < 0))
+        visible = ((behind >= 0) | (not causal)) & ((behind < window) | (window < 0))
         if form == "tree":
             visible[:, prefix:] = tree[b]
         if form == "cross":
             (keys, values), visible = pools[:, table[:encoder]], visible.new_ones(new, encoder)
         expected, _, _ = attend(query[rows], keys, values, visible, scale, sinks, cap)
         assert relative_error(out[rows], expected) <= 5e-3
+
+
+def test_scaled_pools_are_refused():
+    x, lens = torch.zeros(1, 1, 32), ints([1])
+    with pytest.raises(NotImplementedError, match=r"k_buf_scale.*0\.5"):
+        sglang.extend_attention_cpu(x, x, x, x, x, x, 0.5, 1.0, *[lens] * 5, 1, 1.0, 0.0)
+
+
+@pytest.mark.parametrize("neox_style", [False, True])
+def test_index_queries_are_turned_and_quantised(neox_style):
+    query, gates = torch.randn(3, 4, 128).bfloat16(), torch.randn(3, 132).bfloat16()[:, 128:]
+    angles, positions = torch.rand(10, 32) * 6, ints([7, 0, 3])
+    inputs = (query, gates, 0.25, torch.cat([angles.cos(), angles.sin()], 1), positions)
+    codes, weights = captured(
+        sglang.fused_q_indexer_rope_first_quant, *inputs, neox_style=neox_style
+    )
+    a, b = (slice(32), slice(32, 64)) if neox_style else (slice(0, 64, 2), slice(1, 64, 2))
+    expected = query.float()
+    pairs = torch.complex(expected[..., a], expected[..., b])
+    pairs *= torch.polar(torch.ones(()), angles[positions, None])
+    expected[..., a], expected[..., b] = pairs.real, pairs.imag
+    assert (codes.dtype, weights.shape) == (torch.float8_e4m3fn, (3, 4, 1))
+    assert relative_error(codes.float() * weights, expected * gates[..., None] * 0.25) < 0.04
 
 
 def test_index_keys_are_normed_turned_and_stored():
@@ -201,6 +230,9 @@ def test_index_keys_are_normed_turned_and_stored():
     pairs = torch.view_as_complex(expected[:, :64].unflatten(1, (32, 2)))
     pairs *= torch.polar(torch.ones(()), angles[positions])
     assert relative_error(captured(sglang.fused_k_indexer_norm_rope, key, *inputs), expected) < 3e-3
+
+    older = dict(zip(("gamma", "beta", "eps", "cos_sin_cache", "positions"), inputs, strict=True))
+    assert relative_error(sglang.fused_k_indexer_norm_rope(key=key, **older), expected) < 3e-3
 
     cache, slots = torch.zeros(2, 16 * 132, dtype=torch.uint8), torch.tensor([17, -1, 3])
     captured(sglang.fused_k_indexer_norm_rope_store, key, cache, slots, *inputs, 16)

@@ -1,5 +1,6 @@
 """SGLang's and FlashInfer's forms of top-k."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -98,6 +99,45 @@ def test_sgl_kernels_paged_forms(rows):
     )
     assert slots.tolist() == expected_slots(rows)
     assert raw.tolist() == winners(rows.scores, rows.lens, K)
+
+
+def test_the_second_version_of_sglangs_top_k(rows):
+    scores, lens, starts, offsets = rows.scores, rows.lens, rows.starts, rows.offsets
+    out, before = torch.empty(5, K, dtype=torch.int32), scores.clone()
+    captured(sglang.topk_transform_paged_v2, scores, lens, None, out, PAGE, None)
+    assert out.tolist() == winners(scores, lens, K)
+    captured(sglang.topk_transform_paged, scores, lens, rows.pages, out, PAGE)
+    assert out.tolist() == expected_slots(rows)
+
+    ragged = {"out_offsets": offsets, "out_indices": out, "row_starts": starts}
+    captured(sglang.topk_transform_ragged_v2, scores, lens, **ragged, deterministic=True)
+    assert out.tolist() == winners(scores, lens, K, starts, lambda r, i: i + offsets[r])
+
+    packed = {"row_starts": starts, "row_to_batch": ints(rows.requests)}
+    captured(sglang.topk_transform_packed_v2, scores, lens, rows.pages, out, PAGE, **packed)
+    assert out.tolist() == expected_slots(rows, rows.requests, starts)
+    metadata = SimpleNamespace(page_table_1=rows.tokens, token_to_batch_idx=ints(rows.requests))
+    transform = DSATopKBackend.SGL_KERNEL.topk_transform
+    assert torch.equal(transform(scores, lens, K, PAGED, metadata, row_starts=starts), out)
+    assert torch.equal(scores, before)
+
+
+@pytest.mark.parametrize("published", [False, True])
+def test_the_backend_follows_the_servers_settings(monkeypatch, published):
+    settings = SimpleNamespace(dsa_topk_backend="sgl-kernel", speculative_dsa_topk_backend="torch")
+    if published:
+        context = SimpleNamespace(
+            get_spec=lambda: settings, get_exec=lambda: SimpleNamespace(kernel=settings)
+        )
+        monkeypatch.setitem(sys.modules, "sglang.srt.runtime_context", context)
+    target, draft = (
+        DSATopKBackend.resolve(
+            SimpleNamespace(is_draft_worker=draft, server_args=None if published else settings)
+        )
+        for draft in (False, True)
+    )
+    assert (target, draft) == (DSATopKBackend.SGL_KERNEL, DSATopKBackend.TORCH)
+    assert (target.should_use_topk_v2(), draft.should_use_topk_v2()) == (True, False)
 
 
 def test_the_backends_options():

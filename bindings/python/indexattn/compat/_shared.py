@@ -3,11 +3,15 @@
 from torch import Tensor, int32
 
 
-def refuse(function: str, **options: object) -> None:
-    """Raises for the first of `options` that is set."""
+class UnservedError(NotImplementedError):
+    """`drop_in` puts the function's name before the message, and the releases after it."""
+
+
+def refuse(form: str = "", /, **options: object) -> None:
+    """Raises for the first of `options` that is set. `form` says when, such as "with indices"."""
     for name, value in options.items():
         if value is not None:
-            raise NotImplementedError(f"{function}: indexattn does not serve {name}")
+            raise UnservedError(f"{name} is not served {form}".rstrip())
 
 
 def require_shape(function: str, name: str, tensor: Tensor, *sizes: int | str) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import indexattn
 
+from ._releases import drop_in
 from ._shared import new_picks, require_shape
 
 __all__ = ["TopKTieBreak", "top_k", "top_k_page_table_transform", "top_k_ragged_transform"]
@@ -28,6 +29,7 @@ def _tie_rule(tie_break: int) -> Literal["small", "large"]:
     return "large" if tie_break == TopKTieBreak.LARGE else "small"
 
 
+@drop_in
 def top_k(
     input: Tensor,
     k: int,
@@ -49,6 +51,7 @@ def top_k(
     return values, indices.long()
 
 
+@drop_in
 def top_k_page_table_transform(
     input: Tensor,
     src_page_table: Tensor,
@@ -90,6 +93,7 @@ def top_k_page_table_transform(
     return slots
 
 
+@drop_in
 def top_k_ragged_transform(
     input: Tensor,
     offsets: Tensor,

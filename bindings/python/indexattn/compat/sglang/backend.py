@@ -10,6 +10,7 @@ from torch import Tensor
 
 import indexattn
 
+from .._releases import drop_in, sglang_topk_backend
 from .topk import requests_of_rows
 
 
@@ -47,12 +48,14 @@ class TopKBackend:
         )
         return picks
 
+    @drop_in
     def topk_func(
         self, score: Tensor, lengths: Tensor, topk: int, row_starts: Tensor | None = None
     ) -> Tensor:
         """Each row's winners [R, topk], counted from its start, then -1."""
         return self._select(score, lengths, topk, row_starts)
 
+    @drop_in
     def topk_transform(
         self,
         logits: Tensor,
@@ -81,7 +84,14 @@ class TopKBackend:
         table, page_size = attn_metadata.page_table_1, 1
         if table is None:
             table, page_size = attn_metadata.real_page_table, self.page_size
-        if batch_idx_list is None:
+        if batch_idx_list is None and cu_seqlens_q_topk is None and row_starts is not None:
+            requests = getattr(attn_metadata, "token_to_batch_idx", None)
+            if requests is None:
+                raise RuntimeError(
+                    "a paged top-k with row_starts needs cu_seqlens_q_topk, batch_idx_list or "
+                    "attn_metadata.token_to_batch_idx"
+                )
+        elif batch_idx_list is None:
             requests = requests_of_rows(len(logits), cu_seqlens_q_topk, row_starts, len(table))
         else:
             requests = _listed_requests(logits, cu_seqlens_q_topk, row_starts, batch_idx_list)
@@ -110,6 +120,15 @@ class DSATopKBackend(Enum):
     TORCH = "torch"
     FLASHINFER = "flashinfer"
 
+    @classmethod
+    def resolve(cls, model_runner: Any) -> "DSATopKBackend":
+        """The member that the server's arguments choose for a target or a draft model."""
+        return cls(sglang_topk_backend(model_runner))
+
+    def should_use_topk_v2(self) -> bool:
+        """Tells SGLang that it may drop its table of tokens, and keep that of pages."""
+        return self.is_sgl_kernel()
+
     def is_sgl_kernel(self) -> bool:
         return self is DSATopKBackend.SGL_KERNEL
 
@@ -119,11 +138,13 @@ class DSATopKBackend(Enum):
     def is_flashinfer(self) -> bool:
         return self is DSATopKBackend.FLASHINFER
 
+    @drop_in
     def topk_func(
         self, score: Tensor, lengths: Tensor, topk: int, row_starts: Tensor | None = None
     ) -> Tensor:
         return TopKBackend(drop_neg_inf=self.is_torch()).topk_func(score, lengths, topk, row_starts)
 
+    @drop_in
     def topk_transform(
         self,
         logits: Tensor,
@@ -131,11 +152,25 @@ class DSATopKBackend(Enum):
         topk: int,
         topk_transform_method: int,
         attn_metadata: Any,
-        *args: Any,
-        **kwargs: Any,
+        cu_seqlens_q_topk: Tensor | None = None,
+        topk_indices_offset: Tensor | None = None,
+        row_starts: Tensor | None = None,
+        batch_idx_list: Sequence[int] | Tensor | None = None,
+        force_unfused_topk: bool = False,
+        packed_extend_topk: bool = False,
     ) -> Tensor:
         """TopKBackend.topk_transform, with attn_metadata's page_size if it has one."""
         page_size = getattr(attn_metadata, "page_size", TopKBackend.page_size)
         return TopKBackend(drop_neg_inf=self.is_torch(), page_size=page_size).topk_transform(
-            logits, lengths, topk, topk_transform_method, attn_metadata, *args, **kwargs
+            logits,
+            lengths,
+            topk,
+            topk_transform_method,
+            attn_metadata,
+            cu_seqlens_q_topk,
+            topk_indices_offset,
+            row_starts,
+            batch_idx_list,
+            force_unfused_topk,
+            packed_extend_topk,
         )

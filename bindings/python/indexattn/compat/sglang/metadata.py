@@ -6,8 +6,8 @@ from torch import Tensor
 
 import indexattn
 
+from .._releases import drop_in
 from .._shared import refuse
-from ._releases import also_named
 
 
 def _first(name: str, tensor: Tensor, count: int) -> Tensor:
@@ -43,10 +43,10 @@ def _fill(
     row_lens, selected_lens, cu_selected_lens = per_row
     token_table, page_table = tables
     if page_size < 1:
-        raise ValueError(f"real_page_size must be at least 1, got {page_size}")
+        raise ValueError(f"physical_page_size must be at least 1, got {page_size}")
     if batch > 0 and (token_table if page_size == 1 else page_table) is None:
         needed = "page_table_1" if page_size == 1 else "real_page_table"
-        raise ValueError(f"{needed} is needed when real_page_size is {page_size}")
+        raise ValueError(f"{needed} is needed when physical_page_size is {page_size}")
     pages = -(-width // page_size)
     indexattn.batch_metadata(
         _first("seq_lens", seq_lens, batch),
@@ -66,7 +66,7 @@ def _fill(
     )
 
 
-@also_named(physical_page_size="real_page_size")
+@drop_in
 def fused_dsa_decode_metadata(
     seq_lens: Tensor,
     req_pool_indices: Tensor,
@@ -80,11 +80,11 @@ def fused_dsa_decode_metadata(
     bs: int,
     max_len: int,
     dsa_index_topk: int,
-    real_page_size: int,
+    physical_page_size: int,
     v2p: Tensor | None = None,
 ) -> None:
     """Writes the lengths, sums and tables of `bs` requests with one row each."""
-    refuse("fused_dsa_decode_metadata", v2p=v2p)
+    refuse(v2p=v2p)
     _fill(
         (seq_lens, req_pool_indices, req_to_token),
         (cache_seqlens, cu_seqlens_k),
@@ -94,11 +94,11 @@ def fused_dsa_decode_metadata(
         rows=bs,
         width=max_len,
         k=dsa_index_topk,
-        page_size=real_page_size,
+        page_size=physical_page_size,
     )
 
 
-@also_named(physical_page_size="real_page_size")
+@drop_in
 def fused_dsa_target_verify_metadata(
     seq_lens: Tensor,
     req_pool_indices: Tensor,
@@ -113,13 +113,13 @@ def fused_dsa_target_verify_metadata(
     bs: int,
     max_seqlen_k: int,
     dsa_index_topk: int,
-    real_page_size: int,
+    physical_page_size: int,
     next_n: int,
     paged_mqa_ctx_lens_2d: Tensor | None = None,
     v2p: Tensor | None = None,
 ) -> None:
     """The same for `next_n` draft rows after each request's seq_lens tokens."""
-    refuse("fused_dsa_target_verify_metadata", v2p=v2p)
+    refuse(v2p=v2p)
     if bs > 0 and next_n < 1:
         raise ValueError(f"fused_dsa_target_verify_metadata: next_n must be positive, got {next_n}")
     _fill(
@@ -131,13 +131,13 @@ def fused_dsa_target_verify_metadata(
         rows=bs * next_n,
         width=max_seqlen_k,
         k=dsa_index_topk,
-        page_size=real_page_size,
+        page_size=physical_page_size,
         draft_tokens=next_n,
         draft_context_lens=_corner("paged_mqa_ctx_lens_2d", paged_mqa_ctx_lens_2d, bs, next_n),
     )
 
 
-@also_named(physical_page_size="real_page_size")
+@drop_in
 def fused_dsa_draft_extend_metadata(
     seq_lens: Tensor,
     extend_seq_lens: Tensor,
@@ -154,7 +154,7 @@ def fused_dsa_draft_extend_metadata(
     total_len: int,
     max_seqlen_k: int,
     dsa_index_topk: int,
-    real_page_size: int,
+    physical_page_size: int,
     max_extend_len: int,
     max_total_len: int,
     static_extend_len: bool = False,
@@ -164,7 +164,7 @@ def fused_dsa_draft_extend_metadata(
 
     max_extend_len and max_total_len size Triton's blocks; no length is limited here.
     """
-    refuse("fused_dsa_draft_extend_metadata", v2p=v2p)
+    refuse(v2p=v2p)
     if total_len == 0:
         extend_lens = extend_seq_lens.new_zeros(bs)
     elif static_extend_len:
@@ -180,6 +180,6 @@ def fused_dsa_draft_extend_metadata(
         rows=total_len if bs > 0 else 0,
         width=max_seqlen_k,
         k=dsa_index_topk,
-        page_size=real_page_size,
+        page_size=physical_page_size,
         extend_lens=extend_lens,
     )
