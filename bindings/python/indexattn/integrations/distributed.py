@@ -2,7 +2,7 @@
 
 Page g of every request lives on rank g % world_size, as that rank's page g // world_size of the
 request. Each rank has its own caches and page table, and the same queries. Functions that take a
-Shard are collective: every rank of its group calls them with the same rows.
+Shard are collective: every rank of its group calls them with the same rows, which may be none.
 """
 
 from dataclasses import dataclass
@@ -70,6 +70,8 @@ class Shard:
 
     def gather(self, *parts: Tensor) -> list[Tensor]:
         """Every rank's parts, each as [world_size, ...], in one exchange. Wider dtypes go first."""
+        if not any(part.numel() for part in parts):  # An idle step, which all ranks share.
+            return [part.new_empty((self.world_size, *part.shape)) for part in parts]
         pieces = [part.flatten().view(torch.uint8) for part in parts]
         spare = -sum(map(len, pieces)) % parts[0].element_size()
         pieces.append(pieces[0].new_zeros(spare))
