@@ -15,6 +15,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 
 import indexattn
 from indexattn.integrations.transformers import patch
+from indexattn.integrations.transformers.releases import causal_mask
 
 _PREFILLS, _DECODE_STEPS = 2, 9
 _GIB = 2**30
@@ -35,17 +36,16 @@ def _report(label: str, attention: Any, tokens: int, needs_mask: bool) -> None:
     def step(cache: Any, count: int) -> float:
         positions = cache.get_seq_length() + torch.arange(count)
         hidden = torch.randn(1, count, config.hidden_size, dtype=torch.bfloat16)
-        cos_sin, mask = rotary(hidden, positions[None]), None
-        if needs_mask:
-            mask = (torch.arange(cache.get_seq_length() + count) <= positions[:, None])[None, None]
+        cos_sin = rotary(hidden, positions[None])
+        mask = causal_mask(cache.get_seq_length(), count) if needs_mask else None
         return _milliseconds(lambda: attention(hidden, cos_sin, mask, cache))
 
     torch.cuda.reset_peak_memory_stats()
     for _ in range(_PREFILLS):  # The first warms up.
         cache = DynamicCache(config=config)
+        empty = torch.cuda.memory_allocated()
         prefill = step(cache, tokens)
-    peak, layer = torch.cuda.max_memory_allocated(), cache.layers[0]
-    held = sum(part.nbytes for part in (layer.keys, layer.values, layer.indexer_keys))
+    peak, held = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated() - empty
     decode = statistics.median(step(cache, 1) for _ in range(_DECODE_STEPS))
     indexattn.check_faults()
     cells = f"{prefill:.1f} | {decode:.2f} | {peak / _GIB:.2f} | {held / _GIB:.3f}"

@@ -24,6 +24,7 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 import indexattn
 from indexattn.integrations.transformers import Projections
+from indexattn.integrations.transformers.releases import causal_mask
 
 LAYERS = {
     "DeepSeek-V3.2": (
@@ -82,7 +83,7 @@ def seeded_layer(name: str, states: Tensor, heads: int, k: int) -> Layer:
         num_attention_heads=heads,
         num_key_value_heads=heads,
         index_topk=k,
-        attn_implementation="eager",
+        attn_implementation="sdpa",
     )
     torch.manual_seed(0)
     attention = attention_class(config, layer_idx=0).eval()
@@ -102,7 +103,7 @@ def run_transformers(layer: Layer) -> tuple[Tensor, Tensor]:
     hook = attention.indexer.register_forward_hook(lambda _, __, picked: picks.append(picked[0]))
     for rows in layer.chunks():
         positions = torch.arange(rows.start, rows.stop)[:, None]
-        mask = torch.where(torch.arange(rows.stop) > positions, -torch.inf, 0.0)[None, None]
+        mask = causal_mask(rows.start, len(positions))
         cos_sin = tuple(table[:, rows] for table in layer.cos_sin)
         outputs.append(attention(layer.states[:, rows], cos_sin, mask, cache)[0][0])
         seen = picks[-1].masked_fill(picks[-1] > positions, -1)

@@ -1,94 +1,36 @@
+"""What `patch` does alike for every family: its cache, its options and its refusals."""
+
 import copy
 
 import pytest
+from tiny_models import IN_EVERY_RELEASE, TOKENS, K, cache_of, prompts, tiny_model, transformers
 from torch_reference import relative_error, torch
 
-transformers = pytest.importorskip("transformers")
-
-from indexattn.integrations.transformers import attention, patch, unpatch  # noqa: E402
+from indexattn.integrations.transformers import Projections, patch, releases, unpatch
 
 pytestmark = pytest.mark.usefixtures("torch_device")
 
-TOKENS, K = 40, 12
-SIZES = {
-    "vocab_size": 200,
-    "hidden_size": 48,
-    "intermediate_size": 64,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 128,
-    "q_lora_rank": 32,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 12,
-    "index_head_dim": 32,
-    "index_n_heads": 32,  # With few, ReLU leaves ties at 0, which torch.topk breaks at will.
-    "index_topk": K,
-    "initializer_range": 0.15,
-    "pad_token_id": 0,
-    "eos_token_id": None,
-}
+RELEASES = f"found transformers {transformers.__version__}; served: 5.17 to 5.27"
 
 
-@pytest.fixture(params=["deepseek", "glm"])
+@pytest.fixture(params=IN_EVERY_RELEASE)
 def models(request, torch_device):
     """A tiny seeded model, and a patched copy. GLM's middle layer shares the first's selection."""
-    if request.param == "deepseek":
-        model = transformers.DeepseekV32ForCausalLM(transformers.DeepseekV32Config(**SIZES))
-    else:
-        config = transformers.GlmMoeDsaConfig(**SIZES, indexer_types=["full", "shared", "full"])
-        model = transformers.GlmMoeDsaForCausalLM(config)
-    return model.eval().requires_grad_(False), patch(copy.deepcopy(model))
-
-
-def typical_error(actual, expected):
-    """Of the median token, since rounding flips a pick for some."""
-    return ((actual - expected).norm(dim=2) / expected.norm(dim=2)).median()
-
-
-def prompts(*spans):
-    """Token ids and their mask, which is 1 over each request's span."""
-    columns = torch.arange(TOKENS)
-    mask = torch.stack([(columns >= start) & (columns < end) for start, end in spans]).long()
-    return torch.randint(1, 200, mask.shape) * mask, mask
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"use_cache": False}, {"num_beams": 3}, {"prefill_chunk_size": 16}], ids=str
-)
-def test_generates_the_same_tokens_from_a_left_padded_batch(models, options):
-    ids, mask = prompts((0, TOKENS), (17, TOKENS), (TOKENS - 3, TOKENS))
-    plain, patched = (
-        model.generate(ids, attention_mask=mask, max_new_tokens=12, do_sample=False, **options)
-        for model in models
-    )
-    assert plain[:, TOKENS:].unique().numel() > 12
-    assert torch.equal(patched, plain)
-
-
-def test_a_cropped_cache_serves_assisted_generation(models):
-    ids = torch.randint(1, 200, (1, 10)).repeat(1, 4)
-    options = {"max_new_tokens": 12, "do_sample": False}
-    assisted = models[1].generate(ids, prompt_lookup_num_tokens=4, **options)
-    assert torch.equal(assisted, models[0].generate(ids, **options))
-
-
-def test_logits_agree_across_chunks_and_padding(models, monkeypatch):
-    monkeypatch.setattr(attention, "_ROWS_PER_CHUNK", 27)
-    ids, mask = prompts((0, TOKENS), (5, TOKENS), (0, 30), (0, 0))
-    plain, patched = (model.model(ids, mask).last_hidden_state for model in models)
-    assert relative_error(patched[mask == 1], plain[mask == 1]) < 1e-5
-    assert patched.isfinite().all()
+    model = tiny_model(request.param)
+    return model, patch(copy.deepcopy(model))
 
 
 def test_packed_sequences_do_not_see_each_other(models):
     ids, _ = prompts((0, TOKENS))
     positions = torch.cat([torch.arange(25), torch.arange(15)])[None]
-    plain, patched = (
-        model(ids, position_ids=positions, use_cache=False).logits for model in models
-    )
-    assert relative_error(patched, plain) < 1e-5
+    bounds = torch.tensor([0, 25, TOKENS], dtype=torch.int32)
+    for packing in ({}, {"cu_seq_lens_q": bounds}):
+        plain, patched = (
+            model(ids, position_ids=positions, use_cache=False, **packing).logits
+            for model in models
+        )
+        assert relative_error(patched, plain) < 1e-5
+    assert relative_error(patched[:, 25:], models[0](ids[:, 25:]).logits) < 1e-5
 
 
 def test_a_wrapped_projection_is_absorbed_too(models):
@@ -102,34 +44,49 @@ def test_a_wrapped_projection_is_absorbed_too(models):
     assert relative_error(models[1](ids).logits, models[0](ids).logits) < 1e-5
 
 
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_offloaded_weights(models, device, patch_first):
-    accelerate = pytest.importorskip("accelerate")
-    ids, _ = prompts((0, TOKENS))
-    expected = models[0](ids).logits
-    model = accelerate.cpu_offload(models[patch_first], torch.device(device))
-    result = (model if patch_first else patch(model))(ids)
-    assert result.past_key_values.layers[0].keys.shape == (1, 1, TOKENS, 136)
-    assert relative_error(result.logits, expected) < 1e-5
-    assert torch.equal(unpatch(model)(ids).logits, expected)
+def test_one_module_decodes_with_its_cache_passed_in_any_way(models):
+    model, hidden = models[1].model, torch.randn(2, TOKENS, 48)
+    layer, tables = model.layers[0].self_attn, model.rotary_emb(hidden, torch.arange(TOKENS)[None])
+    expected = layer(hidden, tables, None)[0]
+    for name in (None, *layer.forward.signature.cache_names):
+        cache, outputs = transformers.DynamicCache(), []
+        args, kwargs = ((), {name: cache}) if name else ((cache,), {})
+        for part in (slice(0, 39), slice(39, 40)):
+            cos_sin = tuple(table[:, part] for table in tables)
+            outputs.append(layer(hidden[:, part], cos_sin, None, *args, **kwargs)[0])
+        assert relative_error(torch.cat(outputs, 1), expected) < 1e-5
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "float16", "autocast"])
-def test_narrow_floats(models, device, form):
-    ids, _ = prompts((0, TOKENS))
-    expected = models[0](ids, output_hidden_states=True).hidden_states[1]
-    model = models[1] if form == "autocast" else models[1].to(getattr(torch, form))
-    with torch.autocast(device, torch.bfloat16, enabled=form == "autocast"):
-        cache = model(ids[:, :30]).past_key_values
-        result = model(ids[:, 30:], past_key_values=cache, output_hidden_states=True)
-    assert typical_error(result.hidden_states[1], expected[:, 30:]) < 0.05
+def test_one_patched_module_reads_the_stock_decoders_mask_or_refuses_it(models):
+    plain, (ids, mask) = models[0], prompts((0, TOKENS), (9, TOKENS))
+    expected = plain(ids, mask).logits
+    patch(plain.model.layers[0].self_attn)
+    if releases.MASKS_ARE_TOKEN_COUNTS:
+        assert relative_error(plain(ids, mask).logits[mask == 1], expected[mask == 1]) < 1e-5
+    else:
+        with pytest.raises(NotImplementedError, match="4-D"):
+            plain(ids, mask)
+
+
+def test_the_cache_follows_what_is_done_to_its_batch(models):
+    patched, (ids, _) = models[1], prompts((0, TOKENS), (0, TOKENS))
+    expected, cache = models[0](ids).logits, cache_of(patched(ids[:, :35]))
+    assert cache.layers[0].keys.shape == (2, 1, 35, 136)
+    cache.crop(-5)
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([3, 0]))
+    cache.layers[0].offload()
+    logits = patched(ids[[1, 0], 30:], past_key_values=copy.deepcopy(cache)).logits
+    assert relative_error(logits, expected[[1, 0], 30:]) < 1e-5
+    cache.reset()
+    assert relative_error(patched(ids, past_key_values=cache).logits, expected) < 1e-5
 
 
 @pytest.mark.parametrize(("fp8_index", "fp8_cache"), [(True, False), (False, True), (True, True)])
 def test_fp8_caches_are_smaller_and_close(models, fp8_index, fp8_cache):
     plain, patched = models[0], patch(models[1], fp8_index=fp8_index, fp8_cache=fp8_cache)
     ids, _ = prompts((0, TOKENS), (0, TOKENS))
-    cache = patched(ids[:, :30]).past_key_values
+    cache = cache_of(patched(ids[:, :30]))
     logits = patched(ids[:, 30:], past_key_values=cache).logits
     assert relative_error(logits, patched(ids).logits[:, 30:]) < 1e-3
     assert cache.layers[0].keys[0, 0, 0].nbytes == (128 + 4 + 16 if fp8_cache else 4 * 136)
@@ -137,30 +94,74 @@ def test_fp8_caches_are_smaller_and_close(models, fp8_index, fp8_cache):
     ours, theirs = (
         m(ids, output_hidden_states=True).hidden_states[1][:, K:] for m in (patched, plain)
     )
-    assert typical_error(ours, theirs) < 0.1
+    # Of the median token, since rounding flips a pick for some.
+    assert ((ours - theirs).norm(dim=2) / theirs.norm(dim=2)).median() < 0.1
 
 
-def test_unpatch_restores_the_model_and_the_weights_never_changed(models):
-    ids, _ = prompts((0, TOKENS))
-    assert models[1].state_dict().keys() == models[0].state_dict().keys()
-    assert torch.equal(unpatch(models[1])(ids).logits, models[0](ids).logits)
+def test_what_it_cannot_serve_is_refused_by_name_with_the_releases(models):
+    class OtherLayer(transformers.DynamicLayer):
+        pass
 
+    class Shifted(transformers.DynamicCache):
+        def get_query_offset(self, layer_idx=0):
+            return 1
 
-def test_what_it_cannot_serve_is_refused_by_name(models):
     (plain, patched), (ids, mask) = models, prompts((0, TOKENS))
+    foreign = transformers.DynamicCache(config=plain.config)
+    foreign.layers[0] = OtherLayer()
     refusals = {
         "output_attentions": {"output_attentions": True},
+        "is_causal": {"is_causal": False},
+        "argument kv_pages": {"kv_pages": 3},
         "padding between": {"attention_mask": mask.index_fill(1, torch.tensor([5]), 0)},
         "4-D": {"attention_mask": torch.zeros(1, 1, TOKENS, TOKENS)},
+        "dict": {"attention_mask": {releases.INDEXED_LAYER: mask}},
         "StaticCache": {"past_key_values": transformers.StaticCache(plain.config, 64)},
-        "unpatched model": {"past_key_values": plain(ids).past_key_values},
+        "OtherLayer": {"past_key_values": foreign},
+        "Shifted": {"past_key_values": Shifted()},
     }
     for message, arguments in refusals.items():
-        with pytest.raises((NotImplementedError, ValueError), match=message):
+        with pytest.raises(NotImplementedError, match=f"{message}.*{RELEASES}"):
             patched(ids, **arguments)
+    layer = patched.model.layers[0].self_attn
+    with pytest.raises(NotImplementedError, match=f"argument state of .*Attention.*{RELEASES}"):
+        layer(torch.zeros(1, 1, 48), None, None, state=foreign)
     with pytest.raises(NotImplementedError, match="no gradients"):
         patched.requires_grad_()(ids).logits.sum().backward()
     with pytest.raises(NotImplementedError, match="training"):
         patched.train()(ids)
-    with pytest.raises(TypeError, match="Linear has no"):
+
+
+def test_a_cache_stays_with_the_kind_of_model_that_filled_it(models):
+    (plain, patched), (ids, _) = models, prompts((0, TOKENS))
+    with pytest.raises(ValueError, match="filled by an unpatched model"):
+        patched(ids, past_key_values=cache_of(plain(ids)))
+    cache = cache_of(patched(ids))
+    with pytest.raises(ValueError, match="other fp8 options"):
+        patch(patched, fp8_index=True)(ids, past_key_values=cache)
+    with pytest.raises(ValueError, match="filled by a patched model"):
+        unpatch(patched)(ids, past_key_values=cache)
+    assert cache.get_seq_length() == TOKENS
+
+
+def test_patch_refuses_modules_that_it_does_not_know(models):
+    with pytest.raises(TypeError, match=f"Linear has no.*{RELEASES}"):
         patch(torch.nn.Linear(2, 2))
+    with pytest.raises(NotImplementedError, match="Linear through Projections"):
+        Projections(torch.nn.Linear(2, 2), torch.zeros(1, 1, 2), None)
+    layer = models[0].model.layers[0].self_attn
+    layer.config.layer_types[0] = "chunked_attention"
+    with pytest.raises(NotImplementedError, match=f"layer type chunked_attention.*{RELEASES}"):
+        patch(models[0])
+    layer.__class__ = type("Derived", (type(layer),), {"forward": lambda self: None})
+    with pytest.raises(NotImplementedError, match="Derived, which has a forward of its own"):
+        patch(models[0])
+
+
+def test_an_earlier_release_is_refused_and_a_later_one_is_warned_of(models, monkeypatch):
+    monkeypatch.setattr(releases, "FOUND", (5, 16))
+    with pytest.raises(NotImplementedError, match="upgrade transformers"):
+        patch(models[0])
+    monkeypatch.setattr(releases, "FOUND", (6, 0))
+    with pytest.warns(UserWarning, match="has not been checked"):
+        patch(models[0])

@@ -1,23 +1,40 @@
-"""Runs transformers' DeepSeek-V3.2 and GLM-5 models on indexattn, with a latent cache."""
+"""Runs transformers' models that have an indexer on indexattn, with compact caches."""
 
 from typing import Any
 
-from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
-from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
+from transformers import PreTrainedModel
 
 from .attention import SparseForward
-from .masks import replace_mask
-from .projections import Projections
+from .cache import Options
+from .decoder import DecoderHook
+from .families import FAMILIES
+from .layer import Layer
+from .projections import Projections, is_one_of
+from .releases import check_release, refuse, release_note
 
 __all__ = ["Projections", "patch", "unpatch"]
-
-_ATTENTIONS = (deepseek.DeepseekV32Attention, glm.GlmMoeDsaAttention)
-_DECODERS = (deepseek.DeepseekV32Model, glm.GlmMoeDsaModel)
 
 
 def _forward_attribute(module: Any) -> str:
     """accelerate's device hooks take over `forward`, and call `_old_forward`."""
     return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+
+
+def _family_of(module: Any) -> type[Layer] | None:
+    """None for a module that stays as it is."""
+    family = next((family for family in FAMILIES if is_one_of(module, family.modules)), None)
+    if family is None:
+        return None
+    name = type(module).__name__
+    check_release(name, family.oldest)
+    if type(module).forward.__qualname__.partition(".")[0] not in family.modules:
+        refuse(f"{name}, which has a forward of its own", "leave it unpatched")
+    layer_type = module.config.layer_types[module.layer_idx]
+    if layer_type in family.unpatched_layer_types:
+        return None
+    if layer_type not in family.layer_types:
+        refuse(f"the layer type {layer_type} of {name}", "leave it unpatched")
+    return family
 
 
 def patch(model: Any, *, fp8_index: bool = False, fp8_cache: bool = False) -> Any:
@@ -26,20 +43,29 @@ def patch(model: Any, *, fp8_index: bool = False, fp8_cache: bool = False) -> An
     Weights and their names are untouched. A patched model serves inference only.
 
     Args:
-        model: A module that is or holds DeepseekV32Attention or GlmMoeDsaAttention.
+        model: A module that is or holds the attention of a family in docs/integrations.md.
         fp8_index: Quantise the indexer's queries and keys, as the models were trained.
-        fp8_cache: Keep latents in fp8: 656 bytes a token at the models' sizes.
+        fp8_cache: Keep latents in fp8: 656 bytes a token at DeepSeek-V3.2's sizes.
     """
-    attentions = [module for module in model.modules() if isinstance(module, _ATTENTIONS)]
-    if not attentions:
-        raise TypeError(f"patch: {type(model).__name__} has no DeepSeek-V3.2 or GLM-5 attention")
-    forwards = [SparseForward(module, fp8_index, fp8_cache) for module in attentions]
+    options, forwards = Options(bool(fp8_index), bool(fp8_cache)), {}
+    for module in model.modules():
+        if family := _family_of(module):
+            forwards[module] = SparseForward(module, family, options)
+    if not forwards:
+        served = ", ".join(name for family in FAMILIES for name in family.modules)
+        raise TypeError(
+            f"patch: {type(model).__name__} has no layer with an indexer that is one of {served} "
+            f"({release_note()})"
+        )
     unpatch(model)
-    for module, forward in zip(attentions, forwards, strict=True):
+    for module, forward in forwards.items():
         setattr(module, _forward_attribute(module), forward)
     for module in model.modules():
-        if isinstance(module, _DECODERS):
-            hook = module.register_forward_pre_hook(replace_mask, with_kwargs=True)
+        layers = getattr(module, "layers", ()) if isinstance(module, PreTrainedModel) else ()
+        attentions = [getattr(layer, "self_attn", None) for layer in layers]
+        patched = [forwards[attention] for attention in attentions if attention in forwards]
+        if patched:
+            hook = module.register_forward_pre_hook(DecoderHook(module, patched), with_kwargs=True)
             module.indexattn_mask_hook = hook
     return model
 

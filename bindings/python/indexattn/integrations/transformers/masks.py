@@ -1,21 +1,20 @@
-"""A range of keys for each token, in place of transformers' [B, 1, S, T] mask."""
+"""A range of keys for each token, in place of transformers' masks."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache
 
-_LAYER_TYPE = "deepseek_sparse_attention"
+from .releases import MASKS_ARE_TOKEN_COUNTS, refuse
 
 
 class KeyRanges(NamedTuple):
-    """Token (b, s) sees the columns from starts[b, s] to before ends[b, s] of request b."""
+    """Token (b, s) is column past + s of request b. It sees from starts[b, s] to before ends."""
 
     starts: Tensor
     ends: Tensor
+    past: int
 
 
 @dataclass(frozen=True)
@@ -28,79 +27,51 @@ class Call:
     device: torch.device
 
     @staticmethod
-    def of(inputs: Tensor, cache: Any, layer: int = 0) -> "Call":
-        if cache is not None and not isinstance(cache, DynamicCache):
-            raise NotImplementedError(f"indexattn needs a DynamicCache, not {type(cache).__name__}")
-        past = 0 if cache is None else cache.get_seq_length(layer)
+    def of(inputs: Tensor, past: int) -> "Call":
         return Call(inputs.shape[0], past, inputs.shape[1], inputs.device)
 
+    @property
+    def columns(self) -> int:
+        return self.past + self.new
 
-def _causal_ranges(call: Call) -> KeyRanges:
-    ends = torch.arange(call.past + 1, call.past + call.new + 1, device=call.device)
-    ends = ends.expand(call.batch, -1)
-    return KeyRanges(torch.zeros_like(ends), ends)
+    def causal_ends(self) -> Tensor:
+        ends = torch.arange(self.past + 1, self.columns + 1, device=self.device)
+        return ends.expand(self.batch, -1)
 
 
-def _padded_ranges(call: Call, mask: Tensor) -> KeyRanges:
-    columns = call.past + call.new
-    if mask.shape != (call.batch, columns):
+def padded_ranges(call: Call, mask: Any) -> KeyRanges:
+    """From no mask, or from a padding mask [B, past + new]."""
+    ends = call.causal_ends()
+    if mask is None:
+        return KeyRanges(torch.zeros_like(ends), ends, call.past)
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        kind = f"{mask.dim()}-D" if isinstance(mask, Tensor) else type(mask).__name__
+        refuse(f"a prepared {kind} attention_mask", "pass the whole model a [batch, tokens] one")
+    if mask.shape != (call.batch, call.columns):
         raise ValueError(
-            f"attention_mask must have shape [{call.batch}, {columns}], got {list(mask.shape)}"
+            f"attention_mask must have shape [{call.batch}, {call.columns}], got {list(mask.shape)}"
         )
     real = mask.to(call.device, torch.bool)
     if ((real[:, 1:] & ~real[:, :-1]).sum(1) + real[:, 0] > 1).any():
-        raise NotImplementedError(
-            "indexattn does not serve padding between tokens in attention_mask: pad on the left"
-        )
+        refuse("padding between tokens in attention_mask", "pad on the left")
     first = real.int().argmax(1, keepdim=True)
-    ends = torch.minimum(_causal_ranges(call).ends, first + real.sum(1, keepdim=True))
-    return KeyRanges(first.expand_as(ends), ends)
+    ends = torch.minimum(ends, first + real.sum(1, keepdim=True))
+    return KeyRanges(first.expand_as(ends), ends, call.past)
 
 
-def _packed_ranges(call: Call, position_ids: Tensor) -> KeyRanges:
-    """A sequence begins wherever a position does not follow the one before."""
-    ends = _causal_ranges(call).ends
-    follows = position_ids.diff(prepend=position_ids[:, :1]) == 1
-    return KeyRanges((ends - 1).masked_fill(follows, 0).cummax(1).values, ends)
+def packed_ranges(call: Call, begins: Tensor) -> KeyRanges:
+    """`begins` [B, S] or [1, S] is true at the first token of each sequence."""
+    ends = call.causal_ends()
+    return KeyRanges((ends - 1).masked_fill(~begins, 0).cummax(1).values, ends, call.past)
 
 
-def key_ranges(call: Call, mask: Any) -> KeyRanges:
-    """From no mask, or from a padding mask [B, past + new]."""
+def layer_ranges(call: Call, mask: Any) -> KeyRanges:
+    """From what reaches an attention module: our ranges, a padding mask or transformers' counts."""
     if isinstance(mask, KeyRanges):
-        return KeyRanges(mask.starts.to(call.device), mask.ends.to(call.device))
-    if mask is None:
-        return _causal_ranges(call)
-    if not isinstance(mask, Tensor) or mask.dim() != 2:
-        raise NotImplementedError(
-            "indexattn does not serve a prepared 4-D attention_mask: pass a [batch, tokens] one"
-        )
-    return _padded_ranges(call, mask)
-
-
-def replace_mask(
-    decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A pre-hook. The decoder takes a dict of masks as ready, and hands it to its layers."""
-    if args:
-        names = list(inspect.signature(type(decoder).forward).parameters)[1:]
-        kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
-
-    def setting(name: str, default: bool) -> Any:
-        value = kwargs.get(name)
-        return getattr(decoder.config, name, default) if value is None else value
-
-    if setting("output_attentions", False):
-        raise NotImplementedError("indexattn does not serve output_attentions: it makes no matrix")
-    if not setting("is_causal", True):
-        raise NotImplementedError("indexattn does not serve is_causal=False")
-    inputs = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
-    if inputs is None:
-        return (), kwargs  # The decoder has its own error for this.
-    cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
-    call, position_ids = Call.of(inputs, cache), kwargs.get("position_ids")
-    uncached = cache is None and not setting("use_cache", True)
-    if uncached and mask is None and position_ids is not None:
-        ranges = _packed_ranges(call, position_ids)
-    else:
-        ranges = key_ranges(call, mask)
-    return (), {**kwargs, "attention_mask": {_LAYER_TYPE: ranges}}
+        return KeyRanges(mask.starts.to(call.device), mask.ends.to(call.device), mask.past)
+    counts_shape = (call.batch, call.columns + 1)
+    if MASKS_ARE_TOKEN_COUNTS and isinstance(mask, Tensor) and mask.shape == counts_shape:
+        mask = mask.diff(dim=1)
+        if ((mask != 0) & (mask != 1)).any():
+            refuse("an attention_mask of counts that do not rise by 0 or 1")
+    return padded_ranges(call, mask)
