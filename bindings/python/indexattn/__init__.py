@@ -4,6 +4,8 @@ Arguments after the first are keywords. If any output is passed, only those pass
 none is, the main output is allocated in the inputs' framework; `outputs=` names others.
 """
 
+from ._prefill import PrefillPath as PrefillPath
+from ._prefill import prefill_path as prefill_path
 from ._runtime import FaultError as FaultError
 from ._runtime import Info as Info
 from ._runtime import __version__ as __version__
