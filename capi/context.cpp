@@ -8,23 +8,13 @@
 #include "capi/barrier.h"
 #include "capi/signature.h"
 #include "impl/core/error.h"
-#include "impl/cpu/processor.h"
-#include "impl/cuda/runtime.h"
+#include "impl/cpu/runtime/processor.h"
+#include "impl/cuda/runtime/runtime.h"
 
 namespace ixa::capi {
 namespace {
 
 constexpr int kMaxThreads = 4096;
-
-struct NamedTier {
-  ixa_tier tier;
-  const char* name;
-};
-
-constexpr NamedTier kTiers[] = {
-    {IXA_TIER_PORTABLE, "portable"}, {IXA_TIER_AVX2, "avx2"},   {IXA_TIER_AVX512, "avx512"},
-    {IXA_TIER_AMX, "amx"},           {IXA_TIER_SM_80, "sm_80"}, {IXA_TIER_SM_90A, "sm_90a"},
-};
 
 static_assert(static_cast<int>(Tier::kAmx) == IXA_TIER_AMX &&
               static_cast<int>(Tier::kSm90a) == IXA_TIER_SM_90A);
@@ -33,7 +23,7 @@ bool is_cuda_tier(ixa_tier tier) { return tier >= IXA_TIER_SM_80; }
 
 ixa_tier tier_named(std::string_view name) {
   for (const NamedTier& known : kTiers) {
-    if (name == known.name) return known.tier;
+    if (name == known.name) return static_cast<ixa_tier>(known.tier);
   }
   fail(Status::kInvalidArgument,
        "IXA_MAX_TIER: expected portable, avx2, avx512, amx, sm_80 or sm_90a, got \"%s\"",
@@ -89,12 +79,7 @@ const char* ixa_last_error() { return last_error(); }
 
 const char* ixa_version() { return IXA_VERSION_TEXT; }
 
-const char* ixa_tier_name(ixa_tier tier) {
-  for (const NamedTier& known : kTiers) {
-    if (tier == known.tier) return known.name;
-  }
-  return nullptr;
-}
+const char* ixa_tier_name(ixa_tier tier) { return ixa::tier_name(static_cast<ixa::Tier>(tier)); }
 
 ixa_status ixa_context_create(const ixa_context_options* options, ixa_context** context) {
   return guarded("context_create", [&] {

@@ -5,7 +5,7 @@
 #include "capi/barrier.h"
 #include "capi/context.h"
 #include "capi/signature.h"
-#include "impl/cuda/runtime.h"
+#include "impl/cuda/runtime/runtime.h"
 
 using namespace ixa;        // NOLINT(google-build-using-namespace)
 using namespace ixa::capi;  // NOLINT(google-build-using-namespace)

@@ -1,4 +1,4 @@
-// The two C functions of an operator, built from one function that checks its arguments.
+// The three C functions of an operator, built from one function that checks its arguments.
 #pragma once
 
 #include <cstdlib>
@@ -8,7 +8,8 @@
 #include "capi/context.h"
 #include "capi/faults.h"
 #include "capi/signature.h"
-#include "impl/cuda/runtime.h"
+#include "impl/core/error.h"
+#include "impl/cuda/runtime/runtime.h"
 
 namespace ixa::capi {
 
@@ -67,9 +68,24 @@ ixa_status size_operator(ixa_operator op, Params (*check)(Signature&, const Args
   });
 }
 
+template <typename Args, typename Params>
+ixa_status name_kernel(ixa_operator op, Params (*check)(Signature&, const Args&),
+                       const ixa_context* context, const Args* args, const char** name) {
+  return guarded(operator_name(op), [&] {
+    const Device& device = checked(context).device;
+    require(name != nullptr, "name: expected somewhere to put it, got NULL");
+    Signature signature(device, Signature::Data::kMayBeNull);
+    const Params params = check(signature, read_sized("args", args));
+    Call call;
+    call.device = device;
+    call.workspace.size = workspace_size(device, params).preferred;
+    *name = kernel_name(call, params);
+  });
+}
+
 }  // namespace ixa::capi
 
-// Defines ixa_<name> and ixa_<name>_workspace from ixa::capi::check_<name>.
+// Defines ixa_<name>, ixa_<name>_workspace and ixa_<name>_kernel from ixa::capi::check_<name>.
 #define IXA_DEFINE_OPERATOR(name, op)                                                          \
   ixa_status ixa_##name(const ixa_context* context, const ixa_##name##_args* args,             \
                         const ixa_launch* launch) {                                            \
@@ -79,4 +95,8 @@ ixa_status size_operator(ixa_operator op, Params (*check)(Signature&, const Args
                                     int64_t* minimum, int64_t* preferred) {                    \
     return ixa::capi::size_operator(op, ixa::capi::check_##name, context, args, minimum,       \
                                     preferred);                                                \
+  }                                                                                            \
+  ixa_status ixa_##name##_kernel(const ixa_context* context, const ixa_##name##_args* args,    \
+                                 const char** kernel) {                                        \
+    return ixa::capi::name_kernel(op, ixa::capi::check_##name, context, args, kernel);         \
   }

@@ -8,7 +8,7 @@
 
 #include "capi/overlap.h"
 #include "impl/core/error.h"
-#include "impl/cuda/runtime.h"
+#include "impl/cuda/runtime/runtime.h"
 
 namespace ixa::capi {
 namespace {

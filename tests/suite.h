@@ -42,7 +42,7 @@ void require_fault(const Outcome& outcome, ixa_operator op, ixa_fault_kind kind,
 
 #define TIER_TEST(suite, name) TEST_ON(kAll, suite, name)
 
-// A test in the suite of each of the twelve operators.
+// A test in the suite of each operator.
 #define OPERATOR_TEST_ON(tiers, name)                                          \
   void name(Device&, const Operator&);                                         \
   const bool kRegistered##name =                                               \

@@ -7,6 +7,23 @@ namespace ixa {
 
 enum class Tier : int32_t { kPortable = 1, kAvx2, kAvx512, kAmx, kSm80 = 80, kSm90a = 90 };
 
+struct NamedTier {
+  Tier tier;
+  const char* name;
+};
+
+inline constexpr NamedTier kTiers[] = {{Tier::kPortable, "portable"}, {Tier::kAvx2, "avx2"},
+                                       {Tier::kAvx512, "avx512"},     {Tier::kAmx, "amx"},
+                                       {Tier::kSm80, "sm_80"},        {Tier::kSm90a, "sm_90a"}};
+
+// Null for a value that is no tier.
+constexpr const char* tier_name(Tier tier) {
+  for (const NamedTier& known : kTiers) {
+    if (tier == known.tier) return known.name;
+  }
+  return nullptr;
+}
+
 struct Device {
   Tier tier = Tier::kPortable;
   int id = 0;

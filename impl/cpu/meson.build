@@ -1,16 +1,16 @@
-common_sources += files('processor.cpp', 'scratch.cpp', 'threads.cpp')
+common_sources += files('runtime/processor.cpp', 'runtime/scratch.cpp', 'runtime/threads.cpp')
 cpu_deps = [dependency('openmp', language: 'cpp')]
 
 # What the operators share is built for every tier too.
 amx_sources += files(
-  'attention.cpp',
-  'merging.cpp',
-  'packing.cpp',
-  'rows.cpp',
-  'tile_products.cpp',
+  'attention/attention.cpp',
+  'attention/merging.cpp',
+  'products/packing.cpp',
+  'rows/rows.cpp',
+  'products/tile_products.cpp',
 )
-avx512_sources += files('direct_products.cpp', 'products_fma.cpp', 'rotator.cpp')
-amx_tier_sources = amx_sources + files('products_amx.cpp')
+avx512_sources += files('products/direct_products.cpp', 'products/products_fma.cpp', 'rows/rotator.cpp')
+amx_tier_sources = amx_sources + files('products/products_amx.cpp')
 
 avx2_flags = ['-mavx2', '-mfma', '-mf16c', '-mbmi', '-mbmi2', '-mpopcnt']
 avx512_flags = avx2_flags + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']

@@ -5,29 +5,48 @@
 #pragma once
 
 #include "impl/core/call.h"
+#include "impl/cuda/runtime/kernel_table.h"
 
-// Declares an operator's kernels. CPU kernels allocate their own scratch.
+namespace ixa {
+
+inline constexpr const char* kNoKernel = "none";
+
+// A CPU kernel is named for the tier that it was built for.
+template <typename Params>
+const char* cpu_kernel_name(const Device& device) {
+  return tier_name(smaller(device.tier, Params::kTopCpuTier));
+}
+
+}  // namespace ixa
+
+// Declares an operator's kernels, in the namespaces `op`. CPU kernels allocate their own scratch.
 // clang-format off
-#define IXA_DECLARE_KERNELS(Params)                                       \
-  namespace cpu::portable { void run(const Call& call, const Params& p); } \
-  namespace cpu::avx2 { void run(const Call& call, const Params& p); }     \
-  namespace cpu::avx512 { void run(const Call& call, const Params& p); }   \
-  namespace cpu::amx { void run(const Call& call, const Params& p); }      \
-  namespace cuda {                                                         \
-  WorkspaceSize workspace_size(const Device& device, const Params& p);     \
-  void run(const Call& call, const Params& p);                             \
-  }                                                                        \
-  inline WorkspaceSize workspace_size([[maybe_unused]] const Device& device, [[maybe_unused]] const Params& p) { \
-    IXA_ON_CUDA(if (device.is_cuda() && !p.empty()) return cuda::workspace_size(device, p);) \
-    return {};                                                             \
-  }                                                                        \
-  inline void run(const Call& call, const Params& p) {                     \
-    if (p.empty()) return;                                                 \
-    IXA_ON_CUDA(if (call.device.is_cuda()) return cuda::run(call, p);)     \
-    IXA_ON_X86(Params, kAmx, amx)                                          \
-    IXA_ON_X86(Params, kAvx512, avx512)                                    \
-    IXA_ON_X86(Params, kAvx2, avx2)                                        \
-    cpu::portable::run(call, p);                                           \
+#define IXA_DECLARE_KERNELS(op, Params)                                                      \
+  namespace cpu::portable::op { void run(const Call& call, const Params& p); }               \
+  namespace cpu::avx2::op { void run(const Call& call, const Params& p); }                   \
+  namespace cpu::avx512::op { void run(const Call& call, const Params& p); }                 \
+  namespace cpu::amx::op { void run(const Call& call, const Params& p); }                    \
+  namespace cuda::op {                                                                       \
+  KernelTable<Params> kernels();                                                             \
+  WorkspaceSize workspace_size(const Device& device, const Params& p);                       \
+  }                                                                                          \
+  inline WorkspaceSize workspace_size([[maybe_unused]] const Device& device,                 \
+                                      [[maybe_unused]] const Params& p) {                    \
+    IXA_ON_CUDA(if (device.is_cuda() && !p.empty()) return cuda::op::workspace_size(device, p);) \
+    return {};                                                                               \
+  }                                                                                          \
+  inline const char* kernel_name(const Call& call, const Params& p) {                        \
+    if (p.empty()) return kNoKernel;                                                         \
+    IXA_ON_CUDA(if (call.device.is_cuda()) return choose(cuda::op::kernels(), call, p).name;) \
+    return cpu_kernel_name<Params>(call.device);                                             \
+  }                                                                                          \
+  inline void run(const Call& call, const Params& p) {                                       \
+    if (p.empty()) return;                                                                   \
+    IXA_ON_CUDA(if (call.device.is_cuda()) return choose(cuda::op::kernels(), call, p).launch(call, p);) \
+    IXA_ON_X86(op, Params, kAmx, amx)                                                        \
+    IXA_ON_X86(op, Params, kAvx512, avx512)                                                  \
+    IXA_ON_X86(op, Params, kAvx2, avx2)                                                      \
+    cpu::portable::op::run(call, p);                                                         \
   }
 // clang-format on
 
@@ -38,10 +57,10 @@
 #endif
 
 #ifdef __x86_64__
-#define IXA_ON_X86(Params, kTier, name)                                  \
-  if constexpr (Params::kTopCpuTier >= Tier::kTier) {                    \
-    if (call.device.tier >= Tier::kTier) return cpu::name::run(call, p); \
+#define IXA_ON_X86(op, Params, kTier, name)                                  \
+  if constexpr (Params::kTopCpuTier >= Tier::kTier) {                        \
+    if (call.device.tier >= Tier::kTier) return cpu::name::op::run(call, p); \
   }
 #else
-#define IXA_ON_X86(Params, kTier, name)
+#define IXA_ON_X86(op, Params, kTier, name)
 #endif

@@ -1,8 +1,8 @@
-// impl/cpu/amx.h's instructions on plain AVX-512, so that the AMX tier is tested without AMX.
-// Like the processor, they stop the program if a thread uses tiles that it has not configured.
+// impl/cpu/products/amx.h's instructions on plain AVX-512, so that the AMX tier is tested without
+// AMX. Like the processor, they stop the program if a thread uses tiles that it has not configured.
 #pragma once
 
-#include "impl/cpu/convert.h"
+#include "impl/cpu/simd/convert.h"
 
 namespace ixa::cpu::amx {
 

@@ -1,4 +1,5 @@
-// An operator's argument struct with the tensor descriptions it points to, the same for all twelve.
+// An operator's argument struct with the tensor descriptions it points to, the same for all of
+// them.
 #pragma once
 
 #include <indexattn/indexattn.h>
@@ -33,7 +34,7 @@ class Call {
     return value;
   }
 
-  template <auto kRun, auto kWorkspace, typename Args>
+  template <auto kRun, auto kWorkspace, auto kKernel, typename Args>
   void set(const char* operator_name, const Args& values) {
     name = operator_name;
     args.resize(sizeof values / sizeof(int64_t));
@@ -43,6 +44,9 @@ class Call {
     };
     workspace = [](const ixa_context* context, const void* args, int64_t* least, int64_t* best) {
       return kWorkspace(context, static_cast<const Args*>(args), least, best);
+    };
+    kernel = [](const ixa_context* context, const void* args, const char** name) {
+      return kKernel(context, static_cast<const Args*>(args), name);
     };
   }
 
@@ -63,6 +67,7 @@ class Call {
   std::list<Argument> arguments;
   ixa_status (*run)(const ixa_context*, const void*, const ixa_launch*) = nullptr;
   ixa_status (*workspace)(const ixa_context*, const void*, int64_t*, int64_t*) = nullptr;
+  ixa_status (*kernel)(const ixa_context*, const void*, const char**) = nullptr;
 
  private:
   void note(const std::string& text);
@@ -77,8 +82,8 @@ class Call {
 #define INPUT(field) .field = call.tensor(#field, field, false)
 #define OUTPUT(field) .field = call.tensor(#field, field, true)
 #define SCALAR(field) .field = call.scalar(#field, field)
-#define BIND(op, ...)                       \
-  call.set<ixa_##op, ixa_##op##_workspace>( \
+#define BIND(op, ...)                                          \
+  call.set<ixa_##op, ixa_##op##_workspace, ixa_##op##_kernel>( \
       #op, ixa_##op##_args{.struct_size = sizeof(ixa_##op##_args), __VA_ARGS__})
 
 }  // namespace ixa_test

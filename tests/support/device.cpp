@@ -159,6 +159,15 @@ void Stage::place(Call& call) {
   if (options_.workspace == Options::kPreferred) grow_workspace(preferred);
   if (options_.workspace == Options::kMinimum) grow_workspace(minimum);
   if (options_.workspace == Options::kExactly) grow_workspace(options_.workspace_bytes);
+  if (options_.kernel != nullptr && device_.is_cuda() && kernel(call) != options_.kernel) {
+    fail("the call gets the kernel ", kernel(call), ", expected ", options_.kernel);
+  }
+}
+
+std::string Stage::kernel(const Call& call) const {
+  const char* name = nullptr;
+  require_ok(call.kernel(device_.context(), call.args.data(), &name));
+  return call.name + "/" + name;
 }
 
 void Stage::grow_workspace(int64_t bytes) {

@@ -85,6 +85,8 @@ struct Options {
   int64_t workspace_misalignment = 0;
   uint8_t workspace_poison = 0xFF;
   bool record_faults = true;
+  // The kernel that a CUDA call must get, as in "topk/clusters". Null allows any.
+  const char* kernel = nullptr;
 };
 
 // Device copies of the tensors of some calls, which share a workspace and a fault record.
@@ -97,6 +99,8 @@ class Stage {
 
   // Copies the call's tensors over, points it at them, and grows the workspace to serve it.
   void place(Call& call);
+  // The kernel that a placed call gets with its preferred workspace, as in "topk/clusters".
+  std::string kernel(const Call& call) const;
   ixa_status enqueue(const Call& call, void* stream);
   ixa_launch launch(void* stream);
 

@@ -1,4 +1,4 @@
-// What the environment asks of the suite; docs/testing.md lists the variables.
+// What the environment asks of the suite; docs/internals/testing.md lists the variables.
 #pragma once
 
 #include <cstdint>

@@ -47,6 +47,8 @@ IXA_API ixa_status ixa_kv_store(const ixa_context* context, const ixa_kv_store_a
                                 const ixa_launch* launch);
 IXA_API ixa_status ixa_kv_store_workspace(const ixa_context* context, const ixa_kv_store_args* args,
                                           int64_t* minimum, int64_t* preferred);
+IXA_API ixa_status ixa_kv_store_kernel(const ixa_context* context, const ixa_kv_store_args* args,
+                                       const char** name);
 
 /**
  * Attends, with every head, to the cache rows that `slots` lists. A cache row is the key, and its
@@ -94,6 +96,9 @@ IXA_API ixa_status ixa_sparse_attention(const ixa_context* context,
 IXA_API ixa_status ixa_sparse_attention_workspace(const ixa_context* context,
                                                   const ixa_sparse_attention_args* args,
                                                   int64_t* minimum, int64_t* preferred);
+IXA_API ixa_status ixa_sparse_attention_kernel(const ixa_context* context,
+                                               const ixa_sparse_attention_args* args,
+                                               const char** name);
 
 /**
  * Dense attention for new tokens after a cached prefix; decode is one new token.
@@ -160,6 +165,9 @@ IXA_API ixa_status ixa_extend_attention(const ixa_context* context,
 IXA_API ixa_status ixa_extend_attention_workspace(const ixa_context* context,
                                                   const ixa_extend_attention_args* args,
                                                   int64_t* minimum, int64_t* preferred);
+IXA_API ixa_status ixa_extend_attention_kernel(const ixa_context* context,
+                                               const ixa_extend_attention_args* args,
+                                               const char** name);
 
 /** Joins attention over S disjoint sets of keys into attention over their union. */
 typedef struct ixa_merge_attention_args {
@@ -182,6 +190,9 @@ IXA_API ixa_status ixa_merge_attention(const ixa_context* context,
 IXA_API ixa_status ixa_merge_attention_workspace(const ixa_context* context,
                                                  const ixa_merge_attention_args* args,
                                                  int64_t* minimum, int64_t* preferred);
+IXA_API ixa_status ixa_merge_attention_kernel(const ixa_context* context,
+                                              const ixa_merge_attention_args* args,
+                                              const char** name);
 
 #ifdef __cplusplus
 }

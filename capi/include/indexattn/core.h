@@ -3,7 +3,9 @@
  *
  * An operator `x` is `ixa_x(context, args, launch)`. `ixa_x_workspace` checks the same arguments,
  * whose data pointers may then be NULL, and gives the bytes of scratch that the call needs at
- * least and can put to use.
+ * least and can put to use. `ixa_x_kernel` does likewise, and names the kernel that the call would
+ * get with all of that scratch; a NULL pointer counts as aligned. The name lives as long as the
+ * library, and may differ between releases. It starts with "general" if the kernel is not tuned.
  *
  * Structs start with `struct_size`, which the caller sets to their sizeof, with every unused field
  * zero. Fields are only ever appended. A shorter struct is zero-extended, and a longer one is

@@ -64,6 +64,8 @@ IXA_API ixa_status ixa_index_key(const ixa_context* context, const ixa_index_key
 IXA_API ixa_status ixa_index_key_workspace(const ixa_context* context,
                                            const ixa_index_key_args* args, int64_t* minimum,
                                            int64_t* preferred);
+IXA_API ixa_status ixa_index_key_kernel(const ixa_context* context, const ixa_index_key_args* args,
+                                        const char** name);
 
 /**
  * Prepares index queries: RoPE and Hadamard as asked, then quantisation with one scale s per head,
@@ -102,6 +104,8 @@ IXA_API ixa_status ixa_index_query(const ixa_context* context, const ixa_index_q
 IXA_API ixa_status ixa_index_query_workspace(const ixa_context* context,
                                              const ixa_index_query_args* args, int64_t* minimum,
                                              int64_t* preferred);
+IXA_API ixa_status ixa_index_query_kernel(const ixa_context* context,
+                                          const ixa_index_query_args* args, const char** name);
 
 /**
  * Scores each row's keys: scores[r, j] = key_scale[j] * sum over h of
@@ -143,6 +147,8 @@ IXA_API ixa_status ixa_index_scores(const ixa_context* context, const ixa_index_
 IXA_API ixa_status ixa_index_scores_workspace(const ixa_context* context,
                                               const ixa_index_scores_args* args, int64_t* minimum,
                                               int64_t* preferred);
+IXA_API ixa_status ixa_index_scores_kernel(const ixa_context* context,
+                                           const ixa_index_scores_args* args, const char** name);
 
 /**
  * index_scores and topk in one call, with the same result and no R x W matrix. It prefers at most
@@ -191,6 +197,8 @@ IXA_API ixa_status ixa_index_select(const ixa_context* context, const ixa_index_
 IXA_API ixa_status ixa_index_select_workspace(const ixa_context* context,
                                               const ixa_index_select_args* args, int64_t* minimum,
                                               int64_t* preferred);
+IXA_API ixa_status ixa_index_select_kernel(const ixa_context* context,
+                                           const ixa_index_select_args* args, const char** name);
 
 #ifdef __cplusplus
 }

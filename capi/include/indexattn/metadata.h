@@ -70,6 +70,9 @@ IXA_API ixa_status ixa_batch_metadata(const ixa_context* context,
 IXA_API ixa_status ixa_batch_metadata_workspace(const ixa_context* context,
                                                 const ixa_batch_metadata_args* args,
                                                 int64_t* minimum, int64_t* preferred);
+IXA_API ixa_status ixa_batch_metadata_kernel(const ixa_context* context,
+                                             const ixa_batch_metadata_args* args,
+                                             const char** name);
 
 /** Gathers rows of several tensors in one launch: outputs[i][m] = sources[i][indices[m]]. */
 typedef struct ixa_gather_rows_args {
@@ -92,6 +95,8 @@ IXA_API ixa_status ixa_gather_rows(const ixa_context* context, const ixa_gather_
 IXA_API ixa_status ixa_gather_rows_workspace(const ixa_context* context,
                                              const ixa_gather_rows_args* args, int64_t* minimum,
                                              int64_t* preferred);
+IXA_API ixa_status ixa_gather_rows_kernel(const ixa_context* context,
+                                          const ixa_gather_rows_args* args, const char** name);
 
 #ifdef __cplusplus
 }

@@ -57,6 +57,8 @@ IXA_API ixa_status ixa_topk(const ixa_context* context, const ixa_topk_args* arg
                             const ixa_launch* launch);
 IXA_API ixa_status ixa_topk_workspace(const ixa_context* context, const ixa_topk_args* args,
                                       int64_t* minimum, int64_t* preferred);
+IXA_API ixa_status ixa_topk_kernel(const ixa_context* context, const ixa_topk_args* args,
+                                   const char** name);
 
 /** Maps positions to slots as topk does, so that several layers can share one selection. */
 typedef struct ixa_map_indices_args {
@@ -78,6 +80,8 @@ IXA_API ixa_status ixa_map_indices(const ixa_context* context, const ixa_map_ind
 IXA_API ixa_status ixa_map_indices_workspace(const ixa_context* context,
                                              const ixa_map_indices_args* args, int64_t* minimum,
                                              int64_t* preferred);
+IXA_API ixa_status ixa_map_indices_kernel(const ixa_context* context,
+                                          const ixa_map_indices_args* args, const char** name);
 
 #ifdef __cplusplus
 }

@@ -1,9 +1,9 @@
 // Lengths and sums in one serial pass, then the tables' rows in parallel.
-#include "impl/cpu/scratch.h"
-#include "impl/cpu/threads.h"
+#include "impl/cpu/runtime/scratch.h"
+#include "impl/cpu/runtime/threads.h"
 #include "impl/ops/batch_metadata/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::batch_metadata {
 namespace {
 
 // A prefix sum that saturates, and is a fault where an output shows that.
@@ -92,4 +92,4 @@ void run(const Call& call, const BatchMetadataParams& p) {
   });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::batch_metadata

@@ -93,6 +93,6 @@ struct BatchMetadataParams {
   }
 };
 
-IXA_DECLARE_KERNELS(BatchMetadataParams)
+IXA_DECLARE_KERNELS(batch_metadata, BatchMetadataParams)
 
 }  // namespace ixa

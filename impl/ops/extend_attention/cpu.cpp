@@ -1,11 +1,11 @@
 // For each KV head of a task, the query rows are its tokens times the heads of the group, so they
 // all share one packing of each tile. Tiles start at multiples of kTileKeys in the request's
 // positions, whatever the task: a row's arithmetic does not depend on its neighbours.
-#include "impl/cpu/partials.h"
-#include "impl/cpu/threads.h"
+#include "impl/cpu/attention/partials.h"
+#include "impl/cpu/runtime/threads.h"
 #include "impl/ops/extend_attention/cpu_plan.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::extend_attention {
 namespace {
 
 class TaskRunner {
@@ -163,7 +163,7 @@ void merge_head(const ExtendAttentionParams& p, const RequestPlan& plan, const P
 
 void run(const Call& call, const ExtendAttentionParams& p) {
 #if IXA_TIER_HAS(amx)
-  if (!is_exact_in_bf16(p.query.dtype) || is_all_direct(p)) return avx512::run(call, p);
+  if (!is_exact_in_bf16(p.query.dtype) || is_all_direct(p)) return avx512::extend_attention::run(call, p);
 #endif
   const AttentionShape shape = {p.dim,   p.value_dim, p.query.dtype,    false,
                                 p.scale, p.logit_cap, p.batch_invariant};
@@ -183,4 +183,4 @@ void run(const Call& call, const ExtendAttentionParams& p) {
                });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::extend_attention

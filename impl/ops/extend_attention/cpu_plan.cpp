@@ -1,8 +1,8 @@
 #include "impl/ops/extend_attention/cpu_plan.h"
 
-#include "impl/cpu/threads.h"
+#include "impl/cpu/runtime/threads.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::extend_attention {
 namespace {
 
 // Enough tasks to even out on a large machine. One long request alone reaches it.
@@ -95,4 +95,4 @@ ExtendTask ExtendPlan::task(const RequestPlan& plan, int64_t task) const {
           part};
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::extend_attention

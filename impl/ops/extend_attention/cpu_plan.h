@@ -1,10 +1,10 @@
 // How a request's attention is cut into tasks: by new tokens, by KV heads and by keys.
 #pragma once
 
-#include "impl/cpu/attention.h"
+#include "impl/cpu/attention/attention.h"
 #include "impl/ops/extend_attention/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::extend_attention {
 
 struct Positions {
   int64_t begin = 0;
@@ -61,4 +61,4 @@ class ExtendPlan {
   double cycles_ = 0;
 };
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::extend_attention

@@ -1,8 +1,8 @@
 // extend_attention: plan, attend, finish. One kernel serves both prefill and decode, so the choice
 // never depends on the batch.
-#include "impl/ops/extend_attention/cuda_kernels.cuh"
+#include "impl/ops/extend_attention/cuda/kernels.cuh"
 
-namespace ixa::cuda {
+namespace ixa::cuda::extend_attention {
 namespace {
 
 ExtendKernel tensor_core_kernel(const Device& device, const ExtendAttentionParams& p) {
@@ -20,20 +20,38 @@ bool fits_tensor_cores(const ExtendAttentionParams& p) {
 
 }  // namespace
 
-// For either kernel, since the addresses decide between them.
-WorkspaceSize workspace_size(const Device& device, const ExtendAttentionParams& p) {
-  const ExtendKernel tuned = tensor_core_kernel(device, p);
-  return WorkspaceSize::exactly(larger(plan_bytes(p, general_extend_kernel(device).tiling),
-                                       tuned ? plan_bytes(p, tuned.tiling) : 0));
+// For either kernel, since the addresses decide between them.namespace {
+
+bool suits_wgmma(const Device& device, const ExtendAttentionParams& p) {
+  return device.tier == Tier::kSm90a && sm90_extend_kernel(device, p) && fits_tensor_cores(p);
 }
 
-void run(const Call& call, const ExtendAttentionParams& p) {
-  const ExtendKernel tuned = tensor_core_kernel(call.device, p);
-  const ExtendKernel kernel =
-      tuned && fits_tensor_cores(p) ? tuned : general_extend_kernel(call.device);
+bool suits_mma(const Device& device, const ExtendAttentionParams& p) {
+  return device.tier != Tier::kSm90a && mma_extend_kernel(device, p) && fits_tensor_cores(p);
+}
+
+template <auto kDescribe>
+void plan_and_attend(const Call& call, const ExtendAttentionParams& p) {
+  const ExtendKernel kernel = kDescribe(call.device, p);
   const Plan plan = make_plan(call, p, kernel.tiling);
   kernel.enqueue(call, p, plan);
   finish_plan(call, p, plan);
 }
 
-}  // namespace ixa::cuda
+constexpr Kernel<ExtendAttentionParams> kKernels[] = {
+    {"wgmma", plan_and_attend<sm90_extend_kernel>, suits_wgmma},
+    {"mma", plan_and_attend<mma_extend_kernel>, suits_mma},
+    {"general", plan_and_attend<general_extend_kernel>},
+};
+
+}  // namespace
+
+KernelTable<ExtendAttentionParams> kernels() { return kKernels; }
+
+WorkspaceSize workspace_size(const Device& device, const ExtendAttentionParams& p) {
+  const ExtendKernel tuned = tensor_core_kernel(device, p);
+  return WorkspaceSize::exactly(larger(plan_bytes(p, general_extend_kernel(device, p).tiling),
+                                       tuned ? plan_bytes(p, tuned.tiling) : 0));
+}
+
+}  // namespace ixa::cuda::extend_attention

@@ -97,6 +97,6 @@ struct ExtendAttentionParams {
   }
 };
 
-IXA_DECLARE_KERNELS(ExtendAttentionParams)
+IXA_DECLARE_KERNELS(extend_attention, ExtendAttentionParams)
 
 }  // namespace ixa

@@ -1,7 +1,7 @@
-#include "impl/cpu/threads.h"
+#include "impl/cpu/runtime/threads.h"
 #include "impl/ops/gather_rows/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::gather_rows {
 namespace {
 
 void gather_row(const GatherPair& pair, int64_t row, int64_t index, const Faults& faults) {
@@ -29,4 +29,4 @@ void run(const Call& call, const GatherRowsParams& p) {
   });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::gather_rows

@@ -1,8 +1,8 @@
 // A block copies one tile of one row of one source, in the widest units that its alignment allows.
-#include "impl/cuda/launch.cuh"
+#include "impl/cuda/runtime/launch.cuh"
 #include "impl/ops/gather_rows/params.h"
 
-namespace ixa::cuda {
+namespace ixa::cuda::gather_rows {
 namespace {
 
 constexpr int kThreads = 256;
@@ -92,11 +92,7 @@ int unit_bytes(const GatherPair& pair) {
   return 1;
 }
 
-}  // namespace
-
-WorkspaceSize workspace_size(const Device& /*device*/, const GatherRowsParams& /*p*/) { return {}; }
-
-void run(const Call& call, const GatherRowsParams& p) {
+void enqueue_call(const Call& call, const GatherRowsParams& p) {
   Plan plans;
   int tiles = 0;
   for (int i = 0; i < p.pair_count; ++i) {
@@ -111,4 +107,14 @@ void run(const Call& call, const GatherRowsParams& p) {
   launch<gather>(call, {dim3(p.rows, tiles), kThreads}, p, plans, call.faults);
 }
 
-}  // namespace ixa::cuda
+constexpr Kernel<GatherRowsParams> kKernels[] = {
+    {"copy", enqueue_call},
+};
+
+}  // namespace
+
+KernelTable<GatherRowsParams> kernels() { return kKernels; }
+
+WorkspaceSize workspace_size(const Device& /*device*/, const GatherRowsParams& /*p*/) { return {}; }
+
+}  // namespace ixa::cuda::gather_rows

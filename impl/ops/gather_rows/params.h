@@ -56,6 +56,6 @@ struct GatherRowsParams {
   bool empty() const { return rows == 0 || pair_count == 0; }
 };
 
-IXA_DECLARE_KERNELS(GatherRowsParams)
+IXA_DECLARE_KERNELS(gather_rows, GatherRowsParams)
 
 }  // namespace ixa

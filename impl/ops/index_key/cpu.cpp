@@ -1,9 +1,9 @@
-#include "impl/cpu/rotator.h"
-#include "impl/cpu/threads.h"
-#include "impl/cpu/vector.h"
+#include "impl/cpu/rows/rotator.h"
+#include "impl/cpu/runtime/threads.h"
+#include "impl/cpu/simd/vector.h"
 #include "impl/ops/index_key/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::index_key {
 namespace {
 
 class LayerNorm {
@@ -75,4 +75,4 @@ void run(const Call& call, const IndexKeyParams& p) {
                [&](int64_t token) { prepare_key(p, norm, token, call.faults); });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::index_key

@@ -1,8 +1,8 @@
 // A team of threads takes each key from its loads to its stores, in registers.
-#include "impl/cuda/index_head.cuh"
+#include "impl/cuda/rows/index_head.cuh"
 #include "impl/ops/index_key/params.h"
 
-namespace ixa::cuda {
+namespace ixa::cuda::index_key {
 namespace {
 
 // A thread's run of gamma or beta; zeros when that is absent.
@@ -114,25 +114,39 @@ bool loads_as_runs(const FloatVector& vector) {
          (vector.stride == size_of(vector.dtype) && all_aligned(kRunAlignment, vector.data));
 }
 
-}  // namespace
-
-WorkspaceSize workspace_size(const Device& /*device*/, const IndexKeyParams& /*p*/) { return {}; }
-
-void run(const Call& call, const IndexKeyParams& p) {
+HeadFormats formats_of(const IndexKeyParams& p) {
   const bool aligned = p.key.aligned(kRunAlignment) && p.out.aligned(kRunAlignment) &&
                        p.cache.aligned(kRunAlignment) && loads_as_runs(p.gamma) &&
                        loads_as_runs(p.beta);
   const auto is_f32 = [](const FloatVector& side) { return side && side.dtype == DType::kF32; };
   const bool model = p.key.dtype == DType::kBF16 && is_f32(p.gamma) && is_f32(p.beta) &&
                      p.cache.page_size.shift >= 0;
-  constexpr int kLongRun = 8;  // A longer one needs too many registers, beside gamma and beta.
-  choose_team<kLongRun>(
-      call, p.tokens, {p.dim, aligned, model}, p.rotation, [&]<typename Team>(Team) {
-        const int teams = Team::teams_in_block(call.device, p.tokens);
-        const LaunchShape shape = {static_cast<unsigned>(ceil_div(p.tokens, teams)),
-                                   Team::block_threads(teams, p.dim)};
-        launch<prepare_keys<Team>>(call, shape, p, call.faults, call.device.tier == Tier::kSm90a);
-      });
+  return {p.dim, aligned, model};
 }
 
-}  // namespace ixa::cuda
+bool suits_warps(const Device& /*device*/, const IndexKeyParams& p) {
+  return fits_warp(formats_of(p), p.rotation);
+}
+
+void enqueue_call(const Call& call, const IndexKeyParams& p) {
+  constexpr int kLongRun = 8;  // A longer one needs too many registers, beside gamma and beta.
+  choose_team<kLongRun>(call, p.tokens, formats_of(p), p.rotation, [&]<typename Team>(Team) {
+    const int teams = Team::teams_in_block(call.device, p.tokens);
+    const LaunchShape shape = {static_cast<unsigned>(ceil_div(p.tokens, teams)),
+                               Team::block_threads(teams, p.dim)};
+    launch<prepare_keys<Team>>(call, shape, p, call.faults, call.device.tier == Tier::kSm90a);
+  });
+}
+
+constexpr Kernel<IndexKeyParams> kKernels[] = {
+    {"warps", enqueue_call, suits_warps},
+    {"general", enqueue_call},
+};
+
+}  // namespace
+
+KernelTable<IndexKeyParams> kernels() { return kKernels; }
+
+WorkspaceSize workspace_size(const Device& /*device*/, const IndexKeyParams& /*p*/) { return {}; }
+
+}  // namespace ixa::cuda::index_key

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "impl/core/caches.h"
 #include "impl/core/rotation.h"
+#include "impl/formats/caches.h"
 #include "impl/ops/dispatch.h"
 
 namespace ixa {
@@ -39,6 +39,6 @@ struct IndexKeyParams {
   }
 };
 
-IXA_DECLARE_KERNELS(IndexKeyParams)
+IXA_DECLARE_KERNELS(index_key, IndexKeyParams)
 
 }  // namespace ixa

@@ -1,8 +1,8 @@
-#include "impl/cpu/rotator.h"
-#include "impl/cpu/threads.h"
+#include "impl/cpu/rows/rotator.h"
+#include "impl/cpu/runtime/threads.h"
 #include "impl/ops/index_query/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::index_query {
 namespace {
 
 void write_zeros(const IndexQueryParams& p, int64_t row) {
@@ -37,4 +37,4 @@ void run(const Call& call, const IndexQueryParams& p) {
                [&](int64_t row) { prepare_query(p, row, call.faults); });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::index_query

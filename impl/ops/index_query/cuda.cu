@@ -1,8 +1,8 @@
 // A team of threads takes each query head from its loads to its stores, in registers.
-#include "impl/cuda/index_head.cuh"
+#include "impl/cuda/rows/index_head.cuh"
 #include "impl/ops/index_query/params.h"
 
-namespace ixa::cuda {
+namespace ixa::cuda::index_query {
 namespace {
 
 template <typename Team>
@@ -56,21 +56,36 @@ __global__ void __launch_bounds__(Team::kMaxThreads)
   p.weights.row(row).set(head, admitted ? weight[0] * p.weight_scale * scale : 0);
 }
 
+HeadFormats formats_of(const IndexQueryParams& p) {
+  return {p.dim, p.query.aligned(kRunAlignment) && p.out.aligned(kRunAlignment),
+          p.query.dtype == DType::kBF16};
+}
+
+bool suits_warps(const Device& /*device*/, const IndexQueryParams& p) {
+  return fits_warp(formats_of(p), p.rotation);
+}
+
+void enqueue_call(const Call& call, const IndexQueryParams& p) {
+  constexpr int kLongRun = 16;
+  choose_team<kLongRun>(call, p.rows * p.heads, formats_of(p), p.rotation,
+                        [&]<typename Team>(Team) {
+                          const int teams = Team::teams_in_block(call.device, p.rows * p.heads);
+                          const LaunchShape shape = {dim3(p.rows, ceil_div(p.heads, teams)),
+                                                     Team::block_threads(teams, p.dim)};
+                          launch<prepare_queries<Team>>(call, shape, p, call.faults,
+                                                        call.device.tier == Tier::kSm90a);
+                        });
+}
+
+constexpr Kernel<IndexQueryParams> kKernels[] = {
+    {"warps", enqueue_call, suits_warps},
+    {"general", enqueue_call},
+};
+
 }  // namespace
+
+KernelTable<IndexQueryParams> kernels() { return kKernels; }
 
 WorkspaceSize workspace_size(const Device& /*device*/, const IndexQueryParams& /*p*/) { return {}; }
 
-void run(const Call& call, const IndexQueryParams& p) {
-  const HeadFormats formats = {p.dim,
-                               p.query.aligned(kRunAlignment) && p.out.aligned(kRunAlignment),
-                               p.query.dtype == DType::kBF16};
-  constexpr int kLongRun = 16;
-  choose_team<kLongRun>(call, p.rows * p.heads, formats, p.rotation, [&]<typename Team>(Team) {
-    const int teams = Team::teams_in_block(call.device, p.rows * p.heads);
-    const LaunchShape shape = {dim3(p.rows, ceil_div(p.heads, teams)),
-                               Team::block_threads(teams, p.dim)};
-    launch<prepare_queries<Team>>(call, shape, p, call.faults, call.device.tier == Tier::kSm90a);
-  });
-}
-
-}  // namespace ixa::cuda
+}  // namespace ixa::cuda::index_query

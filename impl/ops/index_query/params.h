@@ -25,6 +25,6 @@ struct IndexQueryParams {
   IXA_INLINE bool quantised() const { return out.dtype == DType::kFp8; }
 };
 
-IXA_DECLARE_KERNELS(IndexQueryParams)
+IXA_DECLARE_KERNELS(index_query, IndexQueryParams)
 
 }  // namespace ixa

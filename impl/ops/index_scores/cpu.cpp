@@ -1,12 +1,12 @@
 // A task scores a group of adjacent rows of one request against a stretch of its keys. Each tile of
 // keys is widened and transposed once for the group; then, row by row, the heads are multiplied
 // with it, and ReLU and the weighted sum run down the columns.
-#include "impl/cpu/convert.h"
-#include "impl/cpu/products.h"
-#include "impl/cpu/threads.h"
+#include "impl/cpu/products/products.h"
+#include "impl/cpu/runtime/threads.h"
+#include "impl/cpu/simd/convert.h"
 #include "impl/ops/index_scores/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::index_scores {
 namespace {
 
 // A packed tile of the models' keys stays in L1.
@@ -220,7 +220,7 @@ void fill_unscored(const IndexScoresParams& p, int64_t row) {
 
 void run(const Call& call, const IndexScoresParams& p) {
 #if IXA_TIER_HAS(amx)
-  if (!is_exact_in_bf16(p.query.dtype)) return avx512::run(call, p);
+  if (!is_exact_in_bf16(p.query.dtype)) return avx512::index_scores::run(call, p);
 #endif
   const Scratch<Group> groups(p.rows);
   const int64_t group_count = find_groups(p, call.faults, groups.data());
@@ -249,4 +249,4 @@ void run(const Call& call, const IndexScoresParams& p) {
                [&](int64_t row) { fill_unscored(p, row); });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::index_scores

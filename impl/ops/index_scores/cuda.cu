@@ -1,8 +1,8 @@
 // index_scores on CUDA: the choice of kernel, and `fill`.
-#include "impl/cuda/launch.cuh"
-#include "impl/ops/index_scores/cuda_kernels.cuh"
+#include "impl/cuda/runtime/launch.cuh"
+#include "impl/ops/index_scores/cuda/kernels.cuh"
 
-namespace ixa::cuda {
+namespace ixa::cuda::index_scores {
 namespace {
 
 constexpr int kFillThreads = 256;
@@ -22,18 +22,25 @@ __global__ void __launch_bounds__(kFillThreads)
   }
 }
 
-}  // namespace
-
-WorkspaceSize workspace_size(const Device&, const IndexScoresParams&) { return {}; }
-
-void run(const Call& call, const IndexScoresParams& p) {
+template <auto kScore>
+void fill_and_score(const Call& call, const IndexScoresParams& p) {
   if (p.fill) {
     const dim3 grid = row_grid(call.device, p.rows, ceil_div(p.width, kFillColumnsPerBlock));
     launch<fill_unscored>(call, LaunchShape{grid, kFillThreads}, p);
   }
-  if (call.device.tier == Tier::kSm90a && suits_wgmma_scores(p)) return run_wgmma_scores(call, p);
-  if (suits_mma_scores(p)) return run_mma_scores(call, p);
-  run_general_scores(call, p);
+  kScore(call, p);
 }
 
-}  // namespace ixa::cuda
+constexpr Kernel<IndexScoresParams> kKernels[] = {
+    {"wgmma", fill_and_score<run_wgmma_scores>, suits_wgmma_scores},
+    {"mma", fill_and_score<run_mma_scores>, suits_mma_scores},
+    {"general", fill_and_score<run_general_scores>},
+};
+
+}  // namespace
+
+KernelTable<IndexScoresParams> kernels() { return kKernels; }
+
+WorkspaceSize workspace_size(const Device&, const IndexScoresParams&) { return {}; }
+
+}  // namespace ixa::cuda::index_scores

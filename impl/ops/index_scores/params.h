@@ -1,7 +1,7 @@
 #pragma once
 
-#include "impl/core/caches.h"
 #include "impl/core/row_spans.h"
+#include "impl/formats/caches.h"
 #include "impl/ops/dispatch.h"
 
 namespace ixa {
@@ -35,6 +35,6 @@ struct IndexScoresParams {
   }
 };
 
-IXA_DECLARE_KERNELS(IndexScoresParams)
+IXA_DECLARE_KERNELS(index_scores, IndexScoresParams)
 
 }  // namespace ixa

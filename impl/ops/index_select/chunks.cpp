@@ -1,6 +1,10 @@
 // index_select as scoring and top-k over chunks of rows, as many at a time as the workspace holds.
 #include "impl/ops/index_select/params.h"
 
+#include <mutex>
+#include <set>
+#include <string>
+
 namespace ixa {
 namespace {
 
@@ -69,6 +73,12 @@ int64_t even_chunk_rows(int64_t rows, int64_t most) {
   return round_up(ceil_div(rows, chunks), kGroupRows);
 }
 
+int64_t rows_in_chunk(const Call& call, const IndexSelectParams& p) {
+  // With the spare bytes an aligned 256 MiB holds a power of two of rows, rather than one fewer.
+  const int64_t bytes = call.workspace.size + call.workspace.spare;
+  return even_chunk_rows(p.scoring.rows, rows_that_fit(call.device, p, bytes));
+}
+
 }  // namespace
 
 WorkspaceSize workspace_size(const Device& device, const IndexSelectParams& p) {
@@ -79,12 +89,22 @@ WorkspaceSize workspace_size(const Device& device, const IndexSelectParams& p) {
   return {minimum, larger(minimum, smaller(cap, bytes_for_rows(device, p, rows)))};
 }
 
+// The two kernels of the first chunk, joined by a plus. Callers may keep the text.
+const char* kernel_name(const Call& call, const IndexSelectParams& p) {
+  if (p.selection.empty()) return kNoKernel;
+  const IndexSelectParams chunk = chunk_of(p, 0, rows_in_chunk(call, p), nullptr);
+  const std::string name =
+      std::string(kernel_name(call, chunk.scoring)) + "+" + kernel_name(call, chunk.selection);
+  static std::mutex mutex;
+  static std::set<std::string> names;
+  const std::lock_guard lock(mutex);
+  return names.insert(name).first->c_str();
+}
+
 void run(const Call& call, const IndexSelectParams& p) {
   if (p.selection.empty()) return;
   const int64_t rows = p.scoring.rows;
-  // With the spare bytes an aligned 256 MiB holds a power of two of rows, rather than one fewer.
-  const int64_t bytes = call.workspace.size + call.workspace.spare;
-  const int64_t chunk_rows = even_chunk_rows(rows, rows_that_fit(call.device, p, bytes));
+  const int64_t chunk_rows = rows_in_chunk(call, p);
   Call inner = call;
   auto* scores = inner.workspace.take<std::byte>(chunk_rows * score_row_bytes(p));
   for (int64_t first = 0; first < rows; first += chunk_rows) {

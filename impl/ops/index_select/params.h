@@ -12,6 +12,7 @@ struct IndexSelectParams {
 };
 
 WorkspaceSize workspace_size(const Device& device, const IndexSelectParams& p);
+const char* kernel_name(const Call& call, const IndexSelectParams& p);
 void run(const Call& call, const IndexSelectParams& p);
 
 }  // namespace ixa

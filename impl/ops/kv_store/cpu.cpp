@@ -1,8 +1,8 @@
-#include "impl/cpu/rows.h"
-#include "impl/cpu/threads.h"
+#include "impl/cpu/rows/rows.h"
+#include "impl/cpu/runtime/threads.h"
 #include "impl/ops/kv_store/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::kv_store {
 namespace {
 
 void convert_row(const Rows& from, int64_t token, int count, std::byte* to, DType dtype) {
@@ -47,4 +47,4 @@ void run(const Call& call, const KvStoreParams& p) {
   });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::kv_store

@@ -1,10 +1,10 @@
 // A warp takes each stretch of a token's latent numbers, or of its RoPE numbers.
-#include "impl/cuda/launch.cuh"
-#include "impl/cuda/runs.cuh"
-#include "impl/cuda/warp.cuh"
+#include "impl/cuda/collectives/warp.cuh"
+#include "impl/cuda/rows/runs.cuh"
+#include "impl/cuda/runtime/launch.cuh"
 #include "impl/ops/kv_store/params.h"
 
-namespace ixa::cuda {
+namespace ixa::cuda::kv_store {
 namespace {
 
 constexpr int kGroup = Fp8BlocksRow::kGroup;
@@ -72,23 +72,33 @@ __global__ void store_rows(const __grid_constant__ KvStoreParams p, const Faults
   }
 }
 
-}  // namespace
+bool suits_runs(const Device& /*device*/, const KvStoreParams& p) {
+  const Fp8BlocksRow& layout = p.layout;
+  return p.latent.aligned(kRunAlignment) && p.rope_key.aligned(kRunAlignment) &&
+         p.cache.aligned(kRunAlignment) && layout.latent_dim % kPerLane == 0 &&
+         layout.rope_dim % kPerLane == 0 &&
+         (!p.cache.quantised() || layout.rope_dim == 0 ||
+          layout.rope_offset() % kRunAlignment == 0);
+}
 
-WorkspaceSize workspace_size(const Device& /*device*/, const KvStoreParams& /*p*/) { return {}; }
-
-void run(const Call& call, const KvStoreParams& p) {
+template <bool kAligned>
+void enqueue_call(const Call& call, const KvStoreParams& p) {
   const Fp8BlocksRow& layout = p.layout;
   const int warps = ceil_div(layout.latent_dim, kStretch) + ceil_div(layout.rope_dim, kStretch);
   const LaunchShape shape = {static_cast<unsigned>(ceil_div(p.tokens, kTokensInBlock)),
                              dim3(warps * kWarp, kTokensInBlock)};
-  const bool aligned =
-      p.latent.aligned(kRunAlignment) && p.rope_key.aligned(kRunAlignment) &&
-      p.cache.aligned(kRunAlignment) && layout.latent_dim % kPerLane == 0 &&
-      layout.rope_dim % kPerLane == 0 &&
-      (!p.cache.quantised() || layout.rope_dim == 0 || layout.rope_offset() % kRunAlignment == 0);
-  const bool fp8_instruction = call.device.tier == Tier::kSm90a;
-  if (aligned) return launch<store_rows<true>>(call, shape, p, call.faults, fp8_instruction);
-  launch<store_rows<false>>(call, shape, p, call.faults, fp8_instruction);
+  launch<store_rows<kAligned>>(call, shape, p, call.faults, call.device.tier == Tier::kSm90a);
 }
 
-}  // namespace ixa::cuda
+constexpr Kernel<KvStoreParams> kKernels[] = {
+    {"runs", enqueue_call<true>, suits_runs},
+    {"general", enqueue_call<false>},
+};
+
+}  // namespace
+
+KernelTable<KvStoreParams> kernels() { return kKernels; }
+
+WorkspaceSize workspace_size(const Device& /*device*/, const KvStoreParams& /*p*/) { return {}; }
+
+}  // namespace ixa::cuda::kv_store

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "impl/core/caches.h"
 #include "impl/core/views.h"
+#include "impl/formats/caches.h"
 #include "impl/ops/dispatch.h"
 
 namespace ixa {
@@ -26,6 +26,6 @@ struct KvStoreParams {
   }
 };
 
-IXA_DECLARE_KERNELS(KvStoreParams)
+IXA_DECLARE_KERNELS(kv_store, KvStoreParams)
 
 }  // namespace ixa

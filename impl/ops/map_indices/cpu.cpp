@@ -1,7 +1,7 @@
-#include "impl/cpu/threads.h"
+#include "impl/cpu/runtime/threads.h"
 #include "impl/ops/map_indices/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::map_indices {
 namespace {
 
 // The copies let the compiler keep the row's own look-ups out of the loop.
@@ -18,4 +18,4 @@ void run(const Call& call, const MapIndicesParams& p) {
                [&](int64_t row) { map_row(p, row, call.faults); });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::map_indices

@@ -1,7 +1,7 @@
-#include "impl/cuda/launch.cuh"
+#include "impl/cuda/runtime/launch.cuh"
 #include "impl/ops/map_indices/params.h"
 
-namespace ixa::cuda {
+namespace ixa::cuda::map_indices {
 namespace {
 
 constexpr int kThreads = 256;
@@ -29,13 +29,19 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-}  // namespace
-
-WorkspaceSize workspace_size(const Device& /*device*/, const MapIndicesParams& /*p*/) { return {}; }
-
-void run(const Call& call, const MapIndicesParams& p) {
+void enqueue_call(const Call& call, const MapIndicesParams& p) {
   const dim3 grid(p.rows, capped_outer_blocks(ceil_div(p.indices.columns, kTile)));
   launch<map_rows>(call, {grid, kThreads}, p, call.faults);
 }
 
-}  // namespace ixa::cuda
+constexpr Kernel<MapIndicesParams> kKernels[] = {
+    {"lookup", enqueue_call},
+};
+
+}  // namespace
+
+KernelTable<MapIndicesParams> kernels() { return kKernels; }
+
+WorkspaceSize workspace_size(const Device& /*device*/, const MapIndicesParams& /*p*/) { return {}; }
+
+}  // namespace ixa::cuda::map_indices

@@ -24,6 +24,6 @@ struct MapIndicesParams {
   }
 };
 
-IXA_DECLARE_KERNELS(MapIndicesParams)
+IXA_DECLARE_KERNELS(map_indices, MapIndicesParams)
 
 }  // namespace ixa

@@ -1,8 +1,8 @@
-#include "impl/cpu/merging.h"
-#include "impl/cpu/threads.h"
+#include "impl/cpu/attention/merging.h"
+#include "impl/cpu/runtime/threads.h"
 #include "impl/ops/merge_attention/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::merge_attention {
 
 void run(const Call& call, const MergeAttentionParams& p) {
   const int64_t queries = p.rows * p.heads;
@@ -21,4 +21,4 @@ void run(const Call& call, const MergeAttentionParams& p) {
   });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::merge_attention

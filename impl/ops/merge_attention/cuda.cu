@@ -1,13 +1,22 @@
-#include "impl/cuda/partials.cuh"
+#include "impl/cuda/attention/partials.cuh"
 #include "impl/ops/merge_attention/params.h"
 
-namespace ixa::cuda {
+namespace ixa::cuda::merge_attention {
+namespace {
 
-WorkspaceSize workspace_size(const Device&, const MergeAttentionParams&) { return {}; }
-
-void run(const Call& call, const MergeAttentionParams& p) {
+void enqueue_call(const Call& call, const MergeAttentionParams& p) {
   merge_parts(call, {p.parts, p.rows, p.heads, p.value_dim, p.outs, p.lses, {}},
               {p.out, p.lse, {}, p.sinks});
 }
 
-}  // namespace ixa::cuda
+constexpr Kernel<MergeAttentionParams> kKernels[] = {
+    {"merge", enqueue_call},
+};
+
+}  // namespace
+
+KernelTable<MergeAttentionParams> kernels() { return kKernels; }
+
+WorkspaceSize workspace_size(const Device&, const MergeAttentionParams&) { return {}; }
+
+}  // namespace ixa::cuda::merge_attention

@@ -22,6 +22,6 @@ struct MergeAttentionParams {
   bool empty() const { return rows == 0; }
 };
 
-IXA_DECLARE_KERNELS(MergeAttentionParams)
+IXA_DECLARE_KERNELS(merge_attention, MergeAttentionParams)
 
 }  // namespace ixa

@@ -1,10 +1,10 @@
 // A task is one row, a block of its heads and a share of its slots. It gathers the keys that the
 // slots name into dense tiles, so padding costs nothing and is never read.
-#include "impl/cpu/partials.h"
-#include "impl/cpu/threads.h"
+#include "impl/cpu/attention/partials.h"
+#include "impl/cpu/runtime/threads.h"
 #include "impl/ops/sparse_attention/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::sparse_attention {
 namespace {
 
 // Splitting a row costs each part a pass over the queries and the sums. A call with few rows pays
@@ -94,7 +94,7 @@ void write_head(const SparseAttentionParams& p, int64_t row, int head, const Fin
 
 void run(const Call& call, const SparseAttentionParams& p) {
 #if IXA_TIER_HAS(amx)
-  if (!is_exact_in_bf16(p.query.dtype)) return avx512::run(call, p);
+  if (!is_exact_in_bf16(p.query.dtype)) return avx512::sparse_attention::run(call, p);
 #endif
   const Plan plan = plan_for(p);
   const int parts = plan.parts;
@@ -132,4 +132,4 @@ void run(const Call& call, const SparseAttentionParams& p) {
   });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::sparse_attention

@@ -1,11 +1,11 @@
 // Chooses a kernel, and how many ways to split each row's keys.
 #include <cstdlib>
 
-#include "impl/cuda/partials.cuh"
-#include "impl/ops/sparse_attention/cuda_kernels.h"
-#include "impl/ops/sparse_attention/cuda_tiles.cuh"
+#include "impl/cuda/attention/partials.cuh"
+#include "impl/ops/sparse_attention/cuda/kernels.h"
+#include "impl/ops/sparse_attention/cuda/tiles.cuh"
 
-namespace ixa::cuda {
+namespace ixa::cuda::sparse_attention {
 namespace {
 
 constexpr int kMaxSplits = 64;
@@ -82,21 +82,16 @@ float expected_time(const Device& device, const SparseAttentionParams& p, const 
   return waves * c.start + larger(work, is_streaming(p) ? gather : 0) + merge;
 }
 
-// With batch_invariant, the choice depends on the heads alone.
-Choice choose(const Call& call, const SparseAttentionParams& p) {
+Choice best_splits(const Call& call, const SparseAttentionParams& p, int heads) {
   Choice best;
-  const int natural = p.heads > 16 ? 64 : 16;
-  for (const int heads : {16, 64}) {
-    if (heads > natural || (p.batch_invariant && heads != natural)) continue;
-    const Candidate c = candidate(call.device.tier, p, heads);
-    for (int splits = 1; splits <= most_splits(p); ++splits) {
-      const int64_t results = splits * p.rows * p.heads;
-      const bool fits = results <= most_results(call.device, p) &&
-                        Partials::bytes(results, kLatentDim) <= call.workspace.size;
-      if (splits > 1 && !fits) break;
-      const float time = expected_time(call.device, p, c, splits);
-      if (time < best.time) best = {c.kernel, splits, time};
-    }
+  const Candidate c = candidate(call.device.tier, p, heads);
+  for (int splits = 1; splits <= most_splits(p); ++splits) {
+    const int64_t results = splits * p.rows * p.heads;
+    const bool fits = results <= most_results(call.device, p) &&
+                      Partials::bytes(results, kLatentDim) <= call.workspace.size;
+    if (splits > 1 && !fits) break;
+    const float time = expected_time(call.device, p, c, splits);
+    if (time < best.time) best = {c.kernel, splits, time};
   }
   return best;
 }
@@ -121,16 +116,27 @@ void launch_tiled(const Call& call, const SparseAttentionParams& p, const Choice
   }
 }
 
-}  // namespace
-
-WorkspaceSize workspace_size(const Device& device, const SparseAttentionParams& p) {
-  if (most_splits(p) <= 1) return {};
-  return {0, Partials::bytes(most_results(device, p), p.value_dim)};
+template <int kHeads>
+float cost(const Call& call, const SparseAttentionParams& p) {
+  return best_splits(call, p, kHeads).time;
 }
 
-void run(const Call& call, const SparseAttentionParams& p) {
-  if (!can_tile(p)) return attend_general(call, p);
-  const Choice best = choose(call, p);
+bool suits_wgmma64(const Device& device, const SparseAttentionParams& p) {
+  return device.tier == Tier::kSm90a && p.heads > 16 && can_tile(p);
+}
+
+bool suits_mma64(const Device& device, const SparseAttentionParams& p) {
+  return device.tier != Tier::kSm90a && p.heads > 16 && can_tile(p);
+}
+
+// With batch_invariant, the choice depends on the heads alone.
+bool suits_mma16(const Device& /*device*/, const SparseAttentionParams& p) {
+  return (p.heads <= 16 || !p.batch_invariant) && can_tile(p);
+}
+
+template <int kHeads>
+void attend(const Call& call, const SparseAttentionParams& p) {
+  const Choice best = best_splits(call, p, kHeads);
   const AttentionOutputs outputs = {p.out, p.lse, p.max_logits, p.sinks};
   if (best.splits == 1) return launch_tiled(call, p, best, outputs);
   Workspace workspace = call.workspace;
@@ -140,4 +146,20 @@ void run(const Call& call, const SparseAttentionParams& p) {
   merge_parts(call, partials.parts, outputs);
 }
 
-}  // namespace ixa::cuda
+constexpr Kernel<SparseAttentionParams> kKernels[] = {
+    {"wgmma64", attend<64>, suits_wgmma64, cost<64>},
+    {"mma64", attend<64>, suits_mma64, cost<64>},
+    {"mma16", attend<16>, suits_mma16, cost<16>},
+    {"general", attend_general},
+};
+
+}  // namespace
+
+KernelTable<SparseAttentionParams> kernels() { return kKernels; }
+
+WorkspaceSize workspace_size(const Device& device, const SparseAttentionParams& p) {
+  if (most_splits(p) <= 1) return {};
+  return {0, Partials::bytes(most_results(device, p), p.value_dim)};
+}
+
+}  // namespace ixa::cuda::sparse_attention

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "impl/core/caches.h"
 #include "impl/core/views.h"
+#include "impl/formats/caches.h"
 #include "impl/ops/dispatch.h"
 
 namespace ixa {
@@ -51,6 +51,6 @@ struct SparseAttentionParams {
   }
 };
 
-IXA_DECLARE_KERNELS(SparseAttentionParams)
+IXA_DECLARE_KERNELS(sparse_attention, SparseAttentionParams)
 
 }  // namespace ixa

@@ -1,13 +1,13 @@
 // A sample of the row suggests a threshold that a few more than k scores reach. One pass collects
 // those candidates in order, and they are ranked exactly. If fewer than k turn up, the threshold
 // drops and the pass is repeated; there is always room for the whole row.
-#include "impl/cpu/processor.h"
-#include "impl/cpu/scratch.h"
-#include "impl/cpu/threads.h"
+#include "impl/cpu/runtime/processor.h"
+#include "impl/cpu/runtime/scratch.h"
+#include "impl/cpu/runtime/threads.h"
 #include "impl/ops/topk/cpu_ranking.h"
 #include "impl/ops/topk/params.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::topk {
 namespace {
 
 // A larger sample costs more to rank, and leaves fewer spare candidates.
@@ -249,4 +249,4 @@ void run(const Call& call, const TopkParams& p) {
                [&](int64_t r) { select_row(p, r, call.faults, nullptr); });
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::topk

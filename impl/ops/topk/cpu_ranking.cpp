@@ -1,7 +1,7 @@
 // Quickselect: count the keys on each side of a pivot, and keep the side that holds the cut.
 #include "impl/ops/topk/cpu_ranking.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::topk {
 namespace {
 
 // After so many rounds the pivots are taken to be unlucky, and the range of keys is halved
@@ -62,4 +62,4 @@ Cut find_cut(const int32_t* keys, int count, int rank, int32_t* work) {
   }
 }
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::topk

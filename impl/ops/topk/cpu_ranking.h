@@ -1,9 +1,9 @@
 // Exact ranking of scores that have been turned into integers.
 #pragma once
 
-#include "impl/cpu/convert.h"
+#include "impl/cpu/simd/convert.h"
 
-namespace ixa::cpu::IXA_TIER {
+namespace ixa::cpu::IXA_TIER::topk {
 
 // rank_key less 2^31, since vectors compare signed numbers.
 inline constexpr int32_t kNanKey = INT32_MIN;
@@ -36,4 +36,4 @@ struct Cut {
 // Where the `rank` highest of `count` keys end, for a rank from 1 to count. `work` is as long.
 Cut find_cut(const int32_t* keys, int count, int rank, int32_t* work);
 
-}  // namespace ixa::cpu::IXA_TIER
+}  // namespace ixa::cpu::IXA_TIER::topk

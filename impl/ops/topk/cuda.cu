@@ -1,10 +1,7 @@
-#include "impl/ops/topk/cuda_kernel.cuh"
+#include "impl/ops/topk/cuda/select/kernel.cuh"
 
-namespace ixa::cuda {
+namespace ixa::cuda::topk {
 namespace {
-
-using topk::kTile;
-using topk::Plan;
 
 constexpr int kSharingCodes = 2 * kTile;  // Leave room for two blocks on an SM.
 constexpr int kAloneCodes = 3 * kTile;    // Leave room for a block of index_scores.
@@ -15,8 +12,8 @@ Plan plan_teams(const Device& device, const TopkParams& p) {
   // A cluster needs an SM for each block, all in one of the GPU's 8 groups. An H20's are too small
   // for the largest.
   constexpr int kSmGroups = 8;
-  const bool fits_largest = device.multiprocessors >= kSmGroups * topk::kMaxParts;
-  const int most_bits = topk::kMaxPartBits - (fits_largest ? 0 : 1);
+  const bool fits_largest = device.multiprocessors >= kSmGroups * kMaxParts;
+  const int most_bits = kMaxPartBits - (fits_largest ? 0 : 1);
   int bits = 0;
   while (bits < most_bits && p.rows << (bits + 1) <= device.multiprocessors) ++bits;
   Plan plan = {.team_bits = bits, .spare_bits = bits};
@@ -27,24 +24,23 @@ Plan plan_teams(const Device& device, const TopkParams& p) {
   if (bits < most_bits && p.rows << (bits + 1) <= room && width >> bits > long_slice) {
     ++plan.team_bits;
   }
-  plan.team_bits = topk::part_bits_for(static_cast<int>(width), plan);
+  plan.team_bits = part_bits_for(static_cast<int>(width), plan);
   plan.spare_bits = smaller(plan.spare_bits, plan.team_bits);
   return plan;
 }
 
 int plan_codes(const Device& device, const TopkParams& p, const Plan& plan) {
-  if (p.k > topk::kMaxListedK) return 0;
+  if (p.k > kMaxListedK) return 0;
   const bool aligned =
       p.scores.aligned(sizeof(float4)) && !(p.spans.starts && p.starts_are_columns);
-  const int64_t head = aligned ? 0 : topk::kQuad;
+  const int64_t head = aligned ? 0 : kQuad;
   // The slices of a row that leaves some of its team idle, and of one that does not.
-  const int partial =
-      plan.spare_bits < plan.team_bits ? 1 << topk::kLongSliceBits : topk::kShortSlice;
+  const int partial = plan.spare_bits < plan.team_bits ? 1 << kLongSliceBits : kShortSlice;
   const int64_t longest = larger(smaller<int64_t>(p.spans.max_length, partial) + head,
                                  ceil_div(p.spans.max_length + head, 1 << plan.team_bits));
   int most = kSharingCodes;
   if (device.tier == Tier::kSm80) {
-    if (topk::shared_bytes(most, p.k) > kSm80SharedBytes) most = kTile;
+    if (shared_bytes(most, p.k) > kSm80SharedBytes) most = kTile;
   } else if (p.rows << plan.team_bits <= device.multiprocessors * 3 / 4) {
     most = kAloneCodes;
   }
@@ -55,15 +51,33 @@ int plan_codes(const Device& device, const TopkParams& p, const Plan& plan) {
   return smaller<int64_t>(codes, most);
 }
 
+Plan plan_of(const Device& device, const TopkParams& p) {
+  Plan plan = plan_teams(device, p);
+  plan.codes = plan_codes(device, p, plan);
+  return plan;
+}
+
+bool suits_clusters(const Device& device, const TopkParams& p) {
+  return plan_teams(device, p).team_bits > 0;
+}
+
+void enqueue_clusters(const Call& call, const TopkParams& p) {
+  launch_clusters(call, p, plan_of(call.device, p));
+}
+
+void enqueue_blocks(const Call& call, const TopkParams& p) {
+  launch_teams<SoloTeam>(call, p, plan_of(call.device, p));
+}
+
+constexpr Kernel<TopkParams> kKernels[] = {
+    {"clusters", enqueue_clusters, suits_clusters},
+    {"blocks", enqueue_blocks},
+};
+
 }  // namespace
+
+KernelTable<TopkParams> kernels() { return kKernels; }
 
 WorkspaceSize workspace_size(const Device& /*device*/, const TopkParams& /*p*/) { return {}; }
 
-void run(const Call& call, const TopkParams& p) {
-  Plan plan = plan_teams(call.device, p);
-  plan.codes = plan_codes(call.device, p, plan);
-  if (plan.team_bits > 0) return topk::launch_clusters(call, p, plan);
-  topk::launch_teams<topk::SoloTeam>(call, p, plan);
-}
-
-}  // namespace ixa::cuda
+}  // namespace ixa::cuda::topk

@@ -39,6 +39,6 @@ IXA_INLINE uint32_t rank_key(float score) {
 
 inline constexpr uint32_t kNegInfinityKey = 0x80000000U - kF32InfinityBits;
 
-IXA_DECLARE_KERNELS(TopkParams)
+IXA_DECLARE_KERNELS(topk, TopkParams)
 
 }  // namespace ixa

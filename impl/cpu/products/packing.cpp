@@ -1,0 +1,112 @@
+// Brings rows of the caller's tensors into the layouts that multiply() reads.
+#include "impl/cpu/products/operands.h"
+
+namespace ixa::cpu::IXA_TIER {
+namespace {
+
+// One vector from each of kLanes keys, at `offset` bytes, becomes kLanes words of depth.
+template <DType kType>
+IXA_INLINE void transpose_keys(const std::byte* const* keys, int offset, float* to) {
+  Floats block[kLanes];
+  IXA_UNROLL
+  for (int key = 0; key < kLanes; ++key) block[key] = load_operands<kType>(keys[key] + offset);
+  transpose(block);
+  IXA_UNROLL
+  for (int word = 0; word < kLanes; ++word) store_vector(to + word * kPanel, block[word]);
+}
+
+template <DType kType>
+void pack_keys_of(const std::byte* const* keys, int dim, float* to, Prefetcher& ahead) {
+  constexpr int kBytes = kPerVector * size_of(kType);
+  const int row_bytes = dim * size_of(kType);
+  int offset = 0;
+  for (; offset + kBytes <= row_bytes; offset += kBytes, to += kLanes * kPanel) {
+    ahead.step();
+    transpose_keys<kType>(keys, offset, to);
+  }
+  if (offset == row_bytes) return;
+  PaddedTail tails[kLanes];
+  const std::byte* padded[kLanes];
+  for (int key = 0; key < kLanes; ++key) {
+    tails[key] = PaddedTail(keys[key] + offset, row_bytes - offset);
+    padded[key] = tails[key].bytes;
+  }
+  pack_keys_of<kType>(padded, kPerVector, to, ahead);
+}
+
+// kPerWord values become one word of depth, a panel at a time.
+template <DType kType, bool kWholePanel>
+IXA_INLINE void pack_value_panel(const std::byte* const* values, int column, int dim, float* to) {
+  IXA_UNROLL
+  for (int i = 0; i < kPanel; i += kPerVector) {
+    Floats words[kPerWord];
+    for (int v = 0; v < kPerWord; ++v) {
+      words[v] = kWholePanel ? load_operands<kType>(values[v] + (column + i) * size_of(kType))
+                             : load_operands<kType>(values[v], column + i, dim);
+    }
+    interleave(words);
+    for (int v = 0; v < kPerWord; ++v) store_vector(to + i + v * kLanes, words[v]);
+  }
+}
+
+}  // namespace
+
+void pack_query(const std::byte* from, DType dtype, int dim, float* to) {
+  with_operand_source(dtype, [=]<DType kType>() {
+    for (int i = 0; i < dim; i += kPerVector) {
+      store_vector(to + i / kPerWord, load_operands<kType>(from, i, dim));
+    }
+  });
+}
+
+void dequantise_row(const std::byte* from, const Fp8BlocksRow& layout, std::byte* to) {
+  constexpr int kBytes = size_of(kOperandType);
+  const auto [latent_dim, rope_dim] = layout;
+  const std::byte* scales = from + layout.scales_offset();
+  const std::byte* rope = from + layout.rope_offset();
+  const auto dequantise = [](const std::byte* codes, float scale, std::byte* at) {
+    Floats numbers[kPerWord];
+    for (int v = 0; v < kPerWord; ++v) numbers[v] = load_fp8(codes + v * kLanes) * scale;
+    store(at, to_operands(numbers));
+  };
+  int i = 0;
+  for (; i + Fp8BlocksRow::kGroup <= latent_dim; i += Fp8BlocksRow::kGroup, scales += 4) {
+    const auto scale = load<float>(scales);
+    for (int j = 0; j < Fp8BlocksRow::kGroup; j += kPerVector) {
+      dequantise(from + i + j, scale, to + (i + j) * kBytes);
+    }
+  }
+  for (; i < latent_dim; i += kPerVector) {
+    const PaddedTail codes(from + i, smaller(kPerVector, latent_dim - i));
+    dequantise(codes.bytes, load<float>(scales), to + i * kBytes);
+  }
+  for (i = 0; i < rope_dim; i += kPerVector) {
+    store(to + (latent_dim + i) * kBytes, load_operands<DType::kBF16>(rope, i, rope_dim));
+  }
+}
+
+void pack_keys(const std::byte* const* keys, DType dtype, int dim, const Panels& to, int first,
+               Prefetcher& ahead) {
+  with_operand_source(
+      dtype, [&]<DType kType>() { pack_keys_of<kType>(keys, dim, to.at(0, first), ahead); });
+}
+
+void pack_values(const std::byte* const* values, DType dtype, int dim, const Panels& to, int first,
+                 Prefetcher& ahead) {
+  with_operand_source(dtype, [&]<DType kType>() {
+    int column = 0;
+    for (; column + kPanel <= dim; column += kPanel) {
+      float* panel = to.at(first / kPerWord, column);
+      ahead.step();
+      for (int key = 0; key < kLanes; key += kPerWord) {
+        pack_value_panel<kType, true>(values + key, column, dim, panel + key / kPerWord * kPanel);
+      }
+    }
+    for (int key = 0; column < dim && key < kLanes; key += kPerWord) {
+      pack_value_panel<kType, false>(values + key, column, dim,
+                                     to.at((first + key) / kPerWord, column));
+    }
+  });
+}
+
+}  // namespace ixa::cpu::IXA_TIER

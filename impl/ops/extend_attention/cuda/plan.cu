@@ -1,0 +1,138 @@
+// Makes the plan: checks each request, chooses its splits and numbers its items.
+#include "impl/cuda/runtime/launch.cuh"
+#include "impl/ops/extend_attention/cuda/plan.cuh"
+
+namespace ixa::cuda::extend_attention {
+namespace {
+
+constexpr int kThreads = 256;
+
+// A split's length trades balance against the cost of starting an item and merging it.
+constexpr int kLeastSplitKeys = 128;
+constexpr int kCheapSplitKeys = 1024;  // From here on that cost is small.
+constexpr int kSplitsPerBlock = 2;
+constexpr int kThinness = 4;  // A request under 1 / 4 of a tile splits 4 times finer, as cheaply.
+
+// Sums over the requests in order, kThreads of them a round.
+template <typename T>
+class RunningSum {
+ public:
+  // Returns the sum of everything before this thread's value.
+  __device__ T add(T value) {
+    __shared__ T warp_sums[kThreads / kWarp];
+    const int own_warp = warp_id();
+    const T inclusive = warp_inclusive_sum(value);
+    __syncthreads();
+    if (lane_id() == kWarp - 1) warp_sums[own_warp] = inclusive;
+    __syncthreads();
+    T before = inclusive - value;
+    for (int warp = 0; warp < kThreads / kWarp; ++warp) {
+      if (warp == own_warp) before += total_;
+      total_ += warp_sums[warp];
+    }
+    return before;
+  }
+  __device__ T total() const { return total_; }
+
+ private:
+  T total_ = 0;
+};
+
+__device__ int64_t tiles_of(const ExtendAttentionParams& p, const Plan& plan,
+                            const ExtendRequest& request) {
+  return ceil_div(int64_t{request.rows} * plan.group, plan.tiling.rows) * p.kv_heads;
+}
+
+// The keys that all of a request's tiles walk, roughly.
+__device__ float work_of(const ExtendAttentionParams& p, const Plan& plan,
+                         const ExtendRequest& request) {
+  const KeyRange seen = keys_seen(p, request, request.rows / 2, request.rows / 2);
+  return static_cast<float>(tiles_of(p, plan, request)) * static_cast<float>(seen.end - seen.begin);
+}
+
+// `share` is one block's part of the batch's work.
+__device__ int splits_of(const ExtendAttentionParams& p, const Plan& plan,
+                         const ExtendRequest& request, float share) {
+  const bool thin = int64_t{request.rows} * plan.group * kThinness <= plan.tiling.rows;
+  const float balanced = share / (thin ? kSplitsPerBlock * kThinness : kSplitsPerBlock);
+  const float length = share < 2 * kCheapSplitKeys ? fmaxf(share, kLeastSplitKeys)
+                                                   : fmaxf(balanced, kCheapSplitKeys);
+  const int prefix = -keys_seen(p, request, 0, 0).begin;
+  return max(static_cast<int>(static_cast<float>(prefix) / length), 1);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    plan_extend(const ExtendAttentionParams p, const Plan plan, const Faults faults) {
+  wait_for_inputs();
+  release_dependents();
+  const int64_t rounds_end = round_up(p.requests, kThreads);
+
+  RunningSum<int64_t> packed;
+  RunningSum<float> work;
+  ExtendRequest request;
+  for (int64_t b = threadIdx.x; b < rounds_end; b += kThreads) {
+    const int64_t start = packed.add(b < p.requests ? p.packed_rows(b) : 0);
+    request = b < p.requests ? p.request(b, start, faults) : ExtendRequest{};
+    if (b < p.requests) plan.requests[b].request = request;
+    work.add(work_of(p, plan, request));
+  }
+
+  const float share = work.total() / static_cast<float>(plan.tiling.blocks);
+  RunningSum<int64_t> partials, merged, items;
+  for (int64_t b = threadIdx.x; b < rounds_end; b += kThreads) {
+    if (rounds_end > kThreads) {
+      request = b < p.requests ? plan.requests[b].request : ExtendRequest{};
+    }
+    const int64_t heads = int64_t{request.rows} * p.heads;
+    int splits = splits_of(p, plan, request, share);
+    if (heads * splits > plan.partials.parts.count) splits = 1;
+    const int64_t first_partial = partials.add(splits > 1 ? heads * splits : 0);
+    if (first_partial + heads * splits > plan.partials.parts.count) splits = 1;
+    const int64_t first_merged = merged.add(splits > 1 ? heads : 0);
+    const int64_t first_item = items.add(tiles_of(p, plan, request) * splits);
+    if (b < p.requests) {
+      plan.requests[b] = {request, first_item, first_merged, first_partial, splits, 0};
+    }
+  }
+  if (threadIdx.x == 0) *plan.totals = {items.total(), merged.total(), 0, 0};
+}
+
+int64_t most_splits(const ExtendAttentionParams& p, const Tiling& tiling) {
+  if (p.batch_invariant || !p.req_to_token) return 1;
+  const int64_t by_work = int64_t{tiling.blocks} * kSplitsPerBlock * kThinness;
+  return larger<int64_t>(smaller(p.req_to_token.columns / kLeastSplitKeys, by_work), 1);
+}
+
+// Rows of partial results. A request that would pass it is not split.
+int64_t partial_capacity(const ExtendAttentionParams& p, const Tiling& tiling) {
+  const int64_t splits = most_splits(p, tiling);
+  if (splits == 1) return 0;
+  return smaller(p.tokens * p.heads * splits,
+                 int64_t{tiling.rows} * tiling.blocks * kSplitsPerBlock);
+}
+
+}  // namespace
+
+int64_t plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling) {
+  return Workspace::bytes_for<PlanTotals>(1) + Workspace::bytes_for<PlannedRequest>(p.requests) +
+         Partials::bytes(partial_capacity(p, tiling), p.value_dim);
+}
+
+Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling) {
+  Workspace workspace = call.workspace;
+  const Plan plan = {tiling,
+                     p.heads / p.kv_heads,
+                     workspace.take<PlanTotals>(1),
+                     workspace.take<PlannedRequest>(p.requests),
+                     Partials::take(workspace, partial_capacity(p, tiling), 1, 1, p.value_dim),
+                     {p.out, p.lse, {}, p.sinks}};
+  launch<plan_extend>(call, {1, kThreads}, p, plan, call.faults);
+  return plan;
+}
+
+unsigned plan_blocks(const ExtendAttentionParams& p, const Tiling& tiling) {
+  const int64_t tiles = p.tokens * p.heads / tiling.rows + p.requests * p.kv_heads;
+  return capped_blocks(smaller<int64_t>(tiles * most_splits(p, tiling), tiling.blocks));
+}
+
+}  // namespace ixa::cuda::extend_attention

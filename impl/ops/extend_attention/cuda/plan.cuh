@@ -1,0 +1,218 @@
+// The division of a batch into items of work, made on the device, where the lengths are.
+//
+// A request's query rows for one KV head are numbered token by token, a group's heads side by side,
+// and cut into tiles. An item is one tile against its keys, or against one split of them.
+// Keys are numbered from the first new token, so those of the prefix are negative.
+#pragma once
+
+#include "impl/cuda/attention/general.cuh"
+#include "impl/cuda/attention/partials.cuh"
+#include "impl/ops/extend_attention/params.h"
+
+namespace ixa::cuda::extend_attention {
+
+// What a kernel takes at a time.
+struct Tiling {
+  int rows;
+  int keys;    // A power of two. Tiles of keys start at positions that are multiples of it.
+  int blocks;  // That the GPU runs at once.
+};
+
+struct PlannedRequest {
+  ExtendRequest request;
+  int64_t first_item;
+  int64_t first_merged;   // Among the heads of the rows that are split.
+  int64_t first_partial;  // Its partial results are [token][head][split].
+  int splits;
+  int scrubbed;  // Set when a kernel replaces a value that is not finite with 0.
+};
+
+struct PlanTotals {
+  int64_t items;
+  int64_t merged;
+  unsigned long long claimed;  // Items taken, beyond each block's first.
+  int scrubbed;
+};
+
+struct Plan {
+  Tiling tiling;
+  int group;  // H / Hkv
+  PlanTotals* totals;
+  PlannedRequest* requests;
+  Partials partials;  // Parts of one row and one head.
+  AttentionOutputs outputs;
+};
+
+// Keys begin..end - 1.
+struct KeyRange {
+  int begin;
+  int end;
+
+  __device__ __forceinline__ bool covers(int first, int count) const {
+    return first >= begin && first + count <= end;
+  }
+};
+
+// What the tokens first..last of a request see between them, if a tree mask hides nothing.
+__device__ __forceinline__ KeyRange keys_seen(const ExtendAttentionParams& p,
+                                              const ExtendRequest& request, int first, int last) {
+  if (!request.has_new) return {-request.prefix, 0};
+  const int window_begin = p.window > 0 ? first + 1 - static_cast<int>(p.window) : INT32_MIN;
+  const int end = p.tree_mask ? request.rows : last + 1;
+  return {max(-request.prefix, window_begin), end};
+}
+
+// The slot of a key of the prefix, or -1 if it is masked.
+__device__ __forceinline__ int64_t checked_slot(const ExtendAttentionParams& p, int64_t slot,
+                                                int64_t b, const Faults& faults) {
+  return faults.in_range(slot, p.cache_slots, Fault::kSlot, b) ? slot : -1;
+}
+
+__device__ __forceinline__ KeyRows find_key(const ExtendAttentionParams& p,
+                                            const ExtendRequest& request, int64_t b, int kv_head,
+                                            int key, const Faults& faults) {
+  if (key >= 0) {
+    const int64_t row = request.first_row + key;
+    return {p.key.row(row, kv_head), p.value.row(row, kv_head)};
+  }
+  const int64_t slot = checked_slot(p, request.slots[request.prefix + key], b, faults);
+  if (slot < 0) return {};
+  return {p.key_cache.row(slot, kv_head), p.value_cache.row(slot, kv_head)};
+}
+
+// Whether a token sees a key that some token of its request does.
+__device__ __forceinline__ bool sees(const ExtendAttentionParams& p, int64_t b, int token,
+                                     int key) {
+  if (p.tree_mask) return key < 0 || p.tree_mask.visible(b, token, key);
+  return key <= token && (p.window == 0 || token - key < p.window);
+}
+
+// The last request whose `first` is at most `index`. Called by a whole warp.
+__device__ __forceinline__ int64_t find_request(const Plan& plan, int64_t requests,
+                                                int64_t PlannedRequest::*first, int64_t index) {
+  int64_t low = 0;
+  for (int64_t count = requests; count > 1;) {
+    const int64_t step = ceil_div(count, kWarp);
+    const int64_t probe = lane_id() * step;
+    const bool reached = probe < count && plan.requests[low + probe].*first <= index;
+    const int64_t skipped = (__popc(__ballot_sync(kAllLanes, reached)) - 1) * step;
+    low += skipped;
+    count = smaller(step, count - skipped);
+  }
+  return low;
+}
+
+struct QueryRow {
+  int token;  // Within the request.
+  int head;
+};
+
+struct Item {
+  ExtendRequest request;
+  int64_t first_partial;  // Of the request, plus this item's split.
+  int b;
+  int kv_head;
+  int splits;
+  int rows;
+  int first_token;
+  int last_token;
+  int first_in_group;  // The head of row 0, within its group.
+  KeyRange keys;
+  KeyRange even;       // Every row sees all of `keys` that lie in here.
+  KeyRange plain;      // New tokens that every row sees.
+  int first_tile_key;  // At most keys.begin.
+  int key_tiles;
+
+  __device__ __forceinline__ QueryRow row(const Plan& plan, int r) const {
+    const unsigned place = first_in_group + r;
+    const unsigned tokens = place / plan.group;
+    return {first_token + static_cast<int>(tokens),
+            kv_head * plan.group + static_cast<int>(place - tokens * plan.group)};
+  }
+};
+
+// Item `index` belongs to request b. Its last tiles come first, since they see the most keys.
+__device__ __forceinline__ void describe_item(const ExtendAttentionParams& p, const Plan& plan,
+                                              int64_t b, int64_t index, Item& item) {
+  const PlannedRequest planned = plan.requests[b];
+  item.request = planned.request;
+  item.b = static_cast<int>(b);
+  item.splits = planned.splits;
+
+  const int64_t within = index - planned.first_item;
+  const int per_tile = item.splits * p.kv_heads;
+  const int64_t tiles_back = within / per_tile;
+  const int within_tile = static_cast<int>(within - tiles_back * per_tile);
+  const int split = within_tile / p.kv_heads;
+  item.kv_head = within_tile - split * p.kv_heads;
+  item.first_partial = planned.first_partial + split;
+
+  // The first tile is the short one, as it costs least.
+  const int64_t end = int64_t{item.request.rows} * plan.group - tiles_back * plan.tiling.rows;
+  const int64_t begin = larger<int64_t>(end - plan.tiling.rows, 0);
+  item.rows = static_cast<int>(end - begin);
+  item.first_token = static_cast<int>(begin / plan.group);
+  item.first_in_group = static_cast<int>(begin - int64_t{item.first_token} * plan.group);
+  item.last_token = item.row(plan, item.rows - 1).token;
+
+  const KeyRange seen = keys_seen(p, item.request, item.first_token, item.last_token);
+  const int tile = plan.tiling.keys;
+  const int origin = seen.begin - ((seen.begin + item.request.prefix) & (tile - 1));
+  const int tiles = static_cast<int>(ceil_div(static_cast<unsigned>(seen.end) - origin, tile));
+  const int even_share = tiles / item.splits;
+  const int spare = tiles - even_share * item.splits;
+  item.key_tiles = even_share + (split < spare ? 1 : 0);
+  item.first_tile_key = origin + (split * even_share + min(split, spare)) * tile;
+  item.keys = {max(seen.begin, item.first_tile_key),
+               static_cast<int>(smaller<int64_t>(
+                   seen.end, item.first_tile_key + int64_t{item.key_tiles} * tile))};
+  item.even = {INT32_MIN, p.tree_mask ? 0 : INT32_MAX};
+  if (item.first_token != item.last_token && item.request.has_new && !p.tree_mask) {
+    item.even.end = item.first_token + 1;
+    if (p.window > 0) item.even.begin = item.last_token + 1 - static_cast<int>(p.window);
+  }
+  item.plain = {max(max(item.keys.begin, item.even.begin), 0), min(item.keys.end, item.even.end)};
+}
+
+// Called by a whole warp, for an item in shared memory.
+__device__ __forceinline__ void publish_item(const ExtendAttentionParams& p, const Plan& plan,
+                                             int64_t index, Item& item) {
+  const int64_t b = find_request(plan, p.requests, &PlannedRequest::first_item, index);
+  if (lane_id() == 0) describe_item(p, plan, b, index, item);
+}
+
+// Called by one thread of a block that has finished an item.
+__device__ __forceinline__ int64_t claim_item(const Plan& plan) {
+  return gridDim.x + static_cast<int64_t>(atomicAdd(&plan.totals->claimed, 1));
+}
+
+// The same for a whole block, whose threads all meet here.
+__device__ __forceinline__ int64_t claim_item_together(const Plan& plan) {
+  __shared__ int64_t claimed;
+  __syncthreads();
+  if (threadIdx.x == 0) claimed = claim_item(plan);
+  __syncthreads();
+  return claimed;
+}
+
+// Row r of an item goes to the outputs, or to the partial results if the request is split.
+__device__ __forceinline__ RowResult finish_row(const ExtendAttentionParams& p, const Plan& plan,
+                                                const Item& item, int r, float largest, float sum,
+                                                bool leads) {
+  const auto [token, head] = item.row(plan, r);
+  if (item.splits == 1) {
+    return finish_row(plan.outputs, item.request.first_row + token, head, largest, sum, leads);
+  }
+  const int64_t partial = item.first_partial + (int64_t{token} * p.heads + head) * item.splits;
+  return finish_row(plan.partials.outputs, partial, 0, largest, sum, leads);
+}
+
+int64_t plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling);
+// Lays the plan out in the workspace and enqueues its making.
+Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling);
+// Blocks for a kernel whose block i starts with item i and claims the rest.
+unsigned plan_blocks(const ExtendAttentionParams& p, const Tiling& tiling);
+// Merges the split rows, and gives scrubbed values back to the rows that see them.
+void finish_plan(const Call& call, const ExtendAttentionParams& p, const Plan& plan);
+
+}  // namespace ixa::cuda::extend_attention
