@@ -2,41 +2,15 @@
 
 #include <cmath>
 
+#include "capi/caches.h"
 #include "capi/operator.h"
 #include "impl/core/error.h"
 #include "impl/ops/extend_attention/params.h"
 #include "impl/ops/kv_store/params.h"
 #include "impl/ops/merge_attention/params.h"
-#include "impl/ops/sparse_attention/params.h"
 
 namespace ixa::capi {
 namespace {
-
-// `origin` tells a refusal which arguments gave the layout.
-template <typename Byte>
-KvCacheOf<Byte> kv_cache(const Tensor& cache, ixa_cache_format format, Fp8BlocksRow layout,
-                         const char* origin) {
-  choice("cache_format", format, 1);
-  const bool quantised = cache.dtype() == DType::kFp8;
-  const int width = quantised ? layout.bytes() : layout.latent_dim + layout.rope_dim;
-  const bool one_head = cache.dims == 4 && (cache.shape[1] == 1 || cache.shape[2] == 1);
-  if ((cache.dims != 2 && cache.dims != 3 && !one_head) || cache.shape[cache.dims - 1] != width) {
-    fail(Status::kInvalidArgument,
-         "cache: expected shape [slots, %d] or [pages, P, %d] for %s rows of %d + %d, got %s; %s",
-         width, width, quantised ? "fp8_blocks" : "float", layout.latent_dim, layout.rope_dim,
-         cache.shape_text().c_str(), origin);
-  }
-  cache.require_contiguous_rows();
-  KvCacheOf<Byte> view = {cache.data, cache.count / width, cache.stride[0], 0, {}, cache.dtype()};
-  const int within_page = one_head && cache.shape[1] == 1 ? 2 : 1;
-  if (cache.dims > 2 && cache.shape[within_page] > 1) {
-    view.page_size = Divisor::of(cache.shape[within_page]);
-    view.row_stride = cache.stride[within_page];
-    if (cache.shape[0] > 1)
-      view.page_gap = cache.stride[0] - view.page_size.value * view.row_stride;
-  }
-  return view;
-}
 
 KvStoreParams check_kv_store(Signature& s, const ixa_kv_store_args& a) {
   Size T = Size::rows("T"), Dv = Size::dim("Dv"), Dr = {"Dr", 0, kMaxHeadDim};
@@ -47,53 +21,17 @@ KvStoreParams check_kv_store(Signature& s, const ixa_kv_store_args& a) {
   const Tensor rope_key = s.optional("rope_key", a.rope_key, latent.alike(), {T, kOneHead, Dr});
   if (Dr.value > 0) p.rope_key = rope_key.rows();
   Size::dim("Dv + Dr").fix("rope_key", Dv.value + Dr.value);
-  p.layout = {Dv.narrow(), Dr.narrow()};
+  p.latent_dim = Dv.narrow();
+  p.rope_dim = Dr.narrow();
   p.slots = s.required("slots", a.slots, kInts, {T}).ints();
   const Tensor cache = s.required("cache", a.cache, kFloats | kBytes, {}, Place::kDeviceOrPinned);
-  p.cache = kv_cache<std::byte>(cache, a.cache_format, p.layout,
-                                rope_key ? "a row is latent, then rope_key"
-                                         : "a row is latent alone, unless the part that RoPE has "
-                                           "turned is passed apart, as rope_key");
-  p.scale_format = scale_format(a.scale_format, p.cache.dtype == DType::kFp8);
-  return p;
-}
-
-SparseAttentionParams check_sparse_attention(Signature& s, const ixa_sparse_attention_args& a) {
-  Size R = Size::rows("R"), H = Size::heads("H"), D = Size::dim("D"), Dr = {"Dr", 0, kMaxHeadDim};
-  Size k = Size::context("k"), Dv = Size::dim("value_dim").fix("value_dim", a.value_dim);
-  const Tensor query = s.required("query", a.query, kFloats, {R, H, D});
-  const Tensor query_rope = s.optional("query_rope", a.query_rope, query.alike(), {R, H, Dr});
-  SparseAttentionParams p;
-  p.rows = R.value;
-  p.heads = H.narrow();
-  p.query_dim = D.narrow();
-  p.dim = Size::dim("D + Dr").fix("query_rope", D.value + Dr.value).narrow();
-  p.value_dim = Dv.narrow();
-  if (p.value_dim > p.dim) {
-    fail(Status::kInvalidArgument, "value_dim: expected at most the query's %d, got %d", p.dim,
-         p.value_dim);
-  }
-  p.query = query.rows();
-  p.query_rope = query_rope.rows();
-  if (Dr.value == 0) {
-    p.query_dim = p.value_dim;
-    p.query_rope = p.query;
-    p.query_rope.data += int64_t{p.query_dim} * query.element_bytes;
-  }
-  p.cache = kv_cache<const std::byte>(s.required("cache", a.cache, query.alike() | kBytes),
-                                      a.cache_format, p.layout(),
-                                      "a row is as wide as the query, and splits at value_dim");
-  p.slots = s.required("slots", a.slots, kInts, {R, k}).int_table();
-  p.k = k.narrow();
-  p.selected_lens = s.optional("selected_lens", a.selected_lens, kInts, {R}).ints();
-  p.scale = finite("scale", a.scale);
-  p.sinks = s.optional("sinks", a.sinks, kFloats, {H}).floats();
-  p.pad_out_of_range = flag("pad_out_of_range", a.pad_out_of_range);
-  p.batch_invariant = flag("batch_invariant", a.batch_invariant);
-  choice("reserved", a.reserved, 1);
-  p.out = s.required("out", a.out, query.alike(), {R, H, Dv}).out_rows();
-  p.lse = s.optional("lse", a.lse, kFloat32, {R, H}).out_table<float>();
-  p.max_logits = s.optional("max_logits", a.max_logits, kFloat32, {R, H}).out_table<float>();
+  const char* origin = rope_key ? "a row is latent, then rope_key"
+                                : "a row is latent alone, unless the part that RoPE has turned is "
+                                  "passed apart, as rope_key";
+  require(a.cache_format == IXA_CACHE_FORMAT_FP8_BLOCKS, "cache_format: expected fp8_blocks");
+  p.cache = kv_cache<std::byte>(cache, "cache_format", a.cache_format,
+                                {p.latent_dim, p.rope_dim, origin});
+  p.scale_format = scale_format(a.scale_format, p.cache.format.quantised());
   return p;
 }
 
@@ -194,6 +132,5 @@ MergeAttentionParams check_merge_attention(Signature& s, const ixa_merge_attenti
 }  // namespace ixa::capi
 
 IXA_DEFINE_OPERATOR(kv_store, IXA_OPERATOR_KV_STORE)
-IXA_DEFINE_OPERATOR(sparse_attention, IXA_OPERATOR_SPARSE_ATTENTION)
 IXA_DEFINE_OPERATOR(extend_attention, IXA_OPERATOR_EXTEND_ATTENTION)
 IXA_DEFINE_OPERATOR(merge_attention, IXA_OPERATOR_MERGE_ATTENTION)

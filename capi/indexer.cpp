@@ -1,5 +1,6 @@
 #include <indexattn/indexer.h>
 
+#include "capi/caches.h"
 #include "capi/operator.h"
 #include "capi/selection.h"
 #include "impl/core/error.h"
@@ -9,27 +10,6 @@
 
 namespace ixa::capi {
 namespace {
-
-template <typename Byte>
-IndexCacheOf<Byte> index_cache(const Tensor& cache, int dim) {
-  if (!cache) return {};
-  const int64_t entry = dim + 4;
-  const bool flat = cache.dims == 2 && cache.shape[1] % entry == 0;
-  const bool split = (cache.dims == 3 || (cache.dims == 4 && cache.shape[2] == 1)) &&
-                     cache.shape[cache.dims - 1] == entry;
-  if (!flat && !split) {
-    fail(Status::kInvalidArgument,
-         "cache: expected shape [pages, (D + 4) * P], [pages, P, D + 4] or [pages, P, 1, D + 4] "
-         "with D = %d, got %s",
-         dim, cache.shape_text().c_str());
-  }
-  const int64_t page_size =
-      Size{"P", 1, kMaxContext}.fix("cache", flat ? cache.shape[1] / entry : cache.shape[1]).value;
-  cache.require_contiguous_rows();
-  require(flat || page_size == 1 || cache.count == 0 || cache.stride[1] == entry,
-          "cache: expected the bytes of each page to be contiguous");
-  return {cache.data, cache.shape[0], cache.stride[0], Divisor::of(page_size), dim};
-}
 
 template <typename Args>
 Rotation check_rotation(Signature& s, const Args& a, Size& rows, const Size& D) {
@@ -72,7 +52,8 @@ IndexKeyParams check_index_key(Signature& s, const ixa_index_key_args& a) {
   p.rotation = check_rotation(s, a, T, D);
   p.slots = s.optional("slots", a.slots, kInts, {T}).ints();
   p.out = s.optional("out", a.out, key.alike(), {T, D}).out_rows();
-  p.cache = index_cache<std::byte>(s.optional("cache", a.cache, kBytes), p.dim);
+  p.cache =
+      index_cache<std::byte>(s.optional("cache", a.cache, kBytes), IXA_INDEX_FORMAT_FP8, p.dim);
   require(p.gamma || !p.beta, "beta: it needs gamma");
   require(p.out || p.cache, "outputs: expected out or cache");
   require(p.slots || !p.cache, "slots: cache needs it");
@@ -114,7 +95,8 @@ IndexScoresParams check_scoring(Signature& s, const Args& a, Size& R) {
   p.spans.lens = s.required("row_lens", a.row_lens, kInts, {R}).ints();
   require((a.cache != nullptr) != (a.keys != nullptr), "keys: expected one of cache and keys");
 
-  p.cache = index_cache<const std::byte>(s.optional("cache", a.cache, kBytes), p.dim);
+  p.cache = index_cache<const std::byte>(s.optional("cache", a.cache, kBytes), IXA_INDEX_FORMAT_FP8,
+                                         p.dim);
   p.page_table = check_page_table(s, a.page_table, a.row_requests, R);
   p.spans.requests = s.optional("row_requests", a.row_requests, kInts, {R}).ints();
   p.keys = s.optional("keys", a.keys, query.alike(), {N, D}).rows();

@@ -1,6 +1,7 @@
 capi_sources = files(
   'attention.cpp',
   'barrier.cpp',
+  'caches.cpp',
   'context.cpp',
   'device_helpers.cpp',
   'faults.cpp',
@@ -9,6 +10,7 @@ capi_sources = files(
   'operator.cpp',
   'overlap.cpp',
   'signature.cpp',
+  'sparse_attention.cpp',
   'tensor.cpp',
   'topk.cpp',
 )

@@ -123,15 +123,15 @@ TIER_TEST(SparseAttention, LogitsThatKeepRisingOrFalling) {
 TIER_TEST(SparseAttention, OneHeadJumpsLate) {
   Maker make;
   const int64_t k = 300;
-  const KvRow layout = {512, 64};
+  const auto layout = ByteRow::of(IXA_CACHE_FORMAT_FP8_BLOCKS, 512, 64);
   for (const int64_t heads : {16, 64}) {
     for (const bool byte_cache : {true, false}) {
       SparseAttention c(make, {.heads = heads, .k = k, .type = kF16, .byte_cache = byte_cache});
       c.query.slice(2, 512, 1).fill(0);
       store(kF16, c.query.at(0, heads - 3, 512), 20 / c.scale);
       for (int64_t j = 1; j <= k; ++j) {
-        store(byte_cache ? kBf16 : kF16, c.cache.at(j, byte_cache ? layout.rope_offset() : 512),
-              j > k / 2 ? 1 : 0);
+        store(byte_cache ? kBf16 : kF16,
+              byte_cache ? layout.plain_at(c.cache, j) : c.cache.at(j, 512), j > k / 2 ? 1 : 0);
       }
       c.slots = ints({1, k}, sequence(1, k));
       c.batch_invariant = true;
@@ -143,7 +143,7 @@ TIER_TEST(SparseAttention, OneHeadJumpsLate) {
 // The query makes up for the factor on the scales, so the logits keep their ordinary size.
 TIER_TEST(SparseAttention, AnyScaleAndSubnormalCodes) {
   Maker make;
-  const KvRow layout = {512, 64};
+  const auto layout = ByteRow::of(IXA_CACHE_FORMAT_FP8_BLOCKS, 512, 64);
   for (const int64_t heads : {16, 64}) {
     for (const double factor : {0x1p-60, -1.0, 0x1p60, 0x1p14}) {
       const bool subnormal = factor == 0x1p14;
@@ -151,7 +151,7 @@ TIER_TEST(SparseAttention, AnyScaleAndSubnormalCodes) {
       subnormal ? make.fill_normal(c.cache.as(kFp8).slice(1, 0, 512), 100 / factor)
                 : make.fill_normal(c.query, 1 / factor);
       for (int64_t i = 0; i < c.cache.rows() * layout.groups(); ++i) {
-        uint8_t* scale = c.cache.at(i / layout.groups(), layout.scale_offset(i % layout.groups()));
+        uint8_t* scale = layout.scale_at(c.cache, i / layout.groups(), i % layout.groups());
         store(kF32, scale, i % 23 == 0 ? 0 : load(kF32, scale) * factor);
       }
       expect_right(device, c);
@@ -218,7 +218,7 @@ void for_each_form(const Ints& slots, double value,
   for (const Ints& size : {Ints{1, 1, 0}, {16, 512, 64}, {64, 512, 64}}) {
     for (const bool byte_cache : {false, true}) {
       Maker make;
-      const KvRow layout = {size[1], size[2]};
+      const auto layout = ByteRow::of(IXA_CACHE_FORMAT_FP8_BLOCKS, size[1], size[2]);
       SparseAttention c(make, {.heads = size[0],
                                .k = 1,
                                .value_dim = size[1],
@@ -230,7 +230,7 @@ void for_each_form(const Ints& slots, double value,
       c.cache.poison();
       c.cache[5].as(byte_cache ? kFp8 : kBf16).fill(value);
       for (int64_t g = 0; g < layout.groups() && byte_cache; ++g) {
-        store(kF32, c.cache.at(5, layout.scale_offset(g)), 1);
+        store(kF32, layout.scale_at(c.cache, 5, g), 1);
       }
       for (const bool unsplit : {false, true}) {
         SparseAttention form = c;
@@ -343,6 +343,8 @@ TIER_TEST(MergeAttention, EmptyPartsStayOut) {
   for (const int64_t width : {1, 512}) {
     const Merge one = two_parts(width, {kNan, 3}, {-kInf, 0});
     require_close("out", check(device, one)[one.out], Reals(width, 3), 1e-6);
+    const Merge marked = two_parts(width, {3, kNan}, {0, kInf});
+    require_close("out", check(device, marked)[marked.out], Reals(width, 3), 1e-6);
     const Merge none = two_parts(width, {kNan, kNan}, {-kInf, -kInf});
     const Outcome got = check(device, none);
     require_close("out", got[none.out], Reals(width, 0), 0);

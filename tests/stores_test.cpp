@@ -49,7 +49,8 @@ KvStore plain_rows(const Tensor& latent, const Tensor& rope_key, ixa_scale_forma
   c.rope_key = rope_key;
   c.slots = ints(sequence(0, latent.shape[0]));
   c.scale_format = format;
-  const KvRow layout = {latent.width(), rope_key ? rope_key.width() : 0};
+  const auto layout =
+      ByteRow::of(IXA_CACHE_FORMAT_FP8_BLOCKS, latent.width(), rope_key ? rope_key.width() : 0);
   c.cache = Tensor(kU8, {latent.shape[0], layout.bytes()});
   return c;
 }

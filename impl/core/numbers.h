@@ -10,7 +10,7 @@
 
 namespace ixa {
 
-// kFp8 is e4m3fn, and also stands for the bytes of a quantised cache.
+// The elements of a tensor. kFp8 is e4m3fn, and also stands for bytes whose meaning a Format gives.
 enum class DType : int32_t { kF32, kF16, kBF16, kFp8 };
 
 inline constexpr float kInfinity = __builtin_huge_valf();
@@ -109,14 +109,18 @@ IXA_INLINE float round_to(DType dtype, float x) {
   return dtype == DType::kBF16 ? from_bf16(to_bf16(x)) : from_f16(to_f16(x));
 }
 
+// For a positive normal number.
+IXA_INLINE float round_up_to_power_of_two(float x) {
+  return bits_as<float>((bits_as<uint32_t>(x) + 0x7fffff) & kF32InfinityBits);
+}
+
 enum class ScaleFormat : int32_t { kLinear, kPow2 };
 
 // The scale of a group whose largest magnitude_bits is `largest`. Codes are to_fp8(x * (1 / s)).
 IXA_INLINE float group_scale(uint32_t largest, ScaleFormat format) {
   if (largest >= kF32InfinityBits) return bits_as<float>(kF32NanBits);
   const float scale = larger(bits_as<float>(largest), 1e-4F) / kFp8Max;
-  if (format == ScaleFormat::kLinear) return scale;
-  return bits_as<float>((bits_as<uint32_t>(scale) + 0x7fffff) & kF32InfinityBits);
+  return format == ScaleFormat::kLinear ? scale : round_up_to_power_of_two(scale);
 }
 
 }  // namespace ixa

@@ -79,19 +79,6 @@ Tensor blank_kv_cache(Maker& make, Type type, int64_t least_slots, int64_t width
   return rank == 3 ? paged : paged.with_unit_dimension(2);
 }
 
-void fill_byte_rows(Maker& make, const Tensor& cache, const KvRow& layout) {
-  const int64_t last = cache.rank() - 1;
-  make.fill_normal(cache.as(kFp8).slice(last, 0, layout.latent_dim), 100);
-  const Tensor rope = Maker(make.bits()).normals(kBf16, {cache.rows(), layout.rope_dim});
-  for (int64_t slot = 0; slot < cache.rows(); ++slot) {
-    uint8_t* row = cache.row(slot);
-    for (int64_t g = 0; g < layout.groups(); ++g) {
-      store(kF32, row + layout.scale_offset(g), 0.005 + 0.01 * make.uniform());
-    }
-    std::copy_n(rope.at(slot), 2 * layout.rope_dim, row + layout.rope_offset());
-  }
-}
-
 Ints occurrences(const Ints& slots, int64_t count) {
   Ints counts(count);
   for (const int64_t slot : slots) {

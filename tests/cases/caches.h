@@ -1,6 +1,7 @@
-// The two cache layouts and the quantisation rule, restated from the public headers.
+// Caches of floats, the index cache, and the quantisation rule, restated from the public headers.
 #pragma once
 
+#include "cases/formats.h"
 #include "support/case.h"
 
 namespace ixa_test {
@@ -43,21 +44,6 @@ struct IndexCache {
 // A KV cache of rank 2, or of rank 3 or 4 with pages of kKvPageSize. Tensor::row takes a slot.
 inline constexpr int64_t kKvPageSize = 16;
 Tensor blank_kv_cache(Maker& make, Type type, int64_t least_slots, int64_t width, int rank);
-
-// A row of a byte KV cache.
-struct KvRow {
-  static constexpr int64_t kGroup = 128;
-  int64_t latent_dim;
-  int64_t rope_dim;
-
-  int64_t groups() const { return ceil_div(latent_dim, kGroup); }
-  int64_t scale_offset(int64_t group) const { return latent_dim + 4 * group; }
-  int64_t rope_offset() const { return scale_offset(groups()); }
-  int64_t bytes() const { return rope_offset() + 2 * rope_dim; }
-};
-
-// Random codes, with scales that are no powers of two.
-void fill_byte_rows(Maker& make, const Tensor& cache, const KvRow& layout);
 
 // How many times each of `count` slots occurs. One that occurs twice is left unspecified.
 Ints occurrences(const Ints& slots, int64_t count);

@@ -25,16 +25,17 @@ void require_row(const KvStore& c, int64_t token, const uint8_t* got, CodeCheck&
     require_converted("the rope_key of " + where, type, got + length(latent) * size_of(type), rope);
     return;
   }
-  const KvRow layout = {length(latent), length(rope)};
+  const auto layout = ByteRow::of(c.cache_format, length(latent), length(rope));
   for (int64_t g = 0; g < layout.groups(); ++g) {
-    const int64_t first = g * KvRow::kGroup;
+    const int64_t first = g * layout.group;
     const Reals group(latent.begin() + first,
-                      latent.begin() + std::min(first + KvRow::kGroup, length(latent)));
-    const double scale = load(kF32, got + layout.scale_offset(g));
+                      latent.begin() + std::min(first + layout.group, length(latent)));
+    const double scale = load(kF32, got + layout.code_bytes() + 4 * g);
     check.scale(text(where, ", group ", g), group, scale);
     check.codes(text(where, ", group ", g), group, scale, got + first);
   }
-  require_converted("the rope_key of " + where, kBf16, got + layout.rope_offset(), rope);
+  require_converted("the rope_key of " + where, kBf16,
+                    got + layout.code_bytes() + layout.scale_bytes, rope);
 }
 
 }  // namespace
@@ -44,7 +45,7 @@ KvStore::KvStore(Maker& make, const KvStoreShape& shape)
   if (shape.rope_dim > 0) rope_key = make.normals(shape.type, {shape.tokens, shape.rope_dim});
   int64_t width = shape.latent_dim + shape.rope_dim;
   if (size_of(shape.cache_type) == 1) {
-    width = KvRow{shape.latent_dim, shape.rope_dim}.bytes();
+    width = ByteRow::of(cache_format, shape.latent_dim, shape.rope_dim).bytes();
     scale_format = shape.scale_format;
   }
   cache = blank_kv_cache(make, shape.cache_type, shape.tokens + 7, width, shape.cache_rank);

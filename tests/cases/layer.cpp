@@ -55,10 +55,10 @@ Layer::Layer(Maker& make, const LayerShape& shape) : shape_(shape) {
   add(key);
 
   KvStore store(make, {.tokens = rows});
-  const KvRow layout = {512, 64};
+  const auto layout = ByteRow::of(IXA_CACHE_FORMAT_FP8_BLOCKS, 512, 64);
   store.slots = new_slots;
   store.cache = Tensor(kU8, {scoring.cache.shape[0] * kPageSize, layout.bytes()});
-  fill_byte_rows(make, store.cache, layout);
+  layout.fill(make, store.cache);
   add(store);
 
   IndexQuery query(make, inputs);

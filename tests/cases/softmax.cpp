@@ -63,6 +63,15 @@ std::string out_complaint(const Reals& got, const Attended& expected, Type type,
               expected.out[worst], "; the head's relative error is ", error / size, ". ");
 }
 
+// A NaN that the head sees must reach every number that depends on it.
+std::string nan_complaint(const Reals& got, const Attended& expected, int64_t row, int64_t head) {
+  for (int64_t i = 0; i < length(got); ++i) {
+    if (!std::isnan(expected.out[i]) || std::isnan(got[i])) continue;
+    return text("out[", row, ", ", head, ", ", i, "] is ", got[i], ", expected NaN. ");
+  }
+  return {};
+}
+
 bool is_finite(const Reals& numbers) {
   return std::isfinite(dot(numbers.data(), numbers.data(), length(numbers)));
 }
@@ -96,7 +105,8 @@ void AttentionOutputs::verify_rows(
   const Tensor got = outcome[out];
   const Tensor got_lse = outcome[lse];
   const Tensor got_max_logits = outcome[max_logits];
-  const int64_t heads = out.shape[1];
+  const int64_t heads = (out ? out : lse).shape[1];
+  const int64_t width = out ? out.width() : 0;
   const int64_t count = length(rows) * heads;
   const int64_t interval = sampling_interval(*outcome.device, multiply_adds);
   std::vector<std::string> complaints(count);
@@ -105,23 +115,26 @@ void AttentionOutputs::verify_rows(
   for (int64_t i = 0; i < count; ++i) {
     const int64_t row = rows[i / heads];
     const int64_t head = i % heads;
-    Reals numbers(out.width());
-    load_row(out.type, got.at(row, head), out.width(), numbers.data());
+    Reals numbers(width);
+    if (out) load_row(out.type, got.at(row, head), width, numbers.data());
     const bool sampled = i % interval == 0 || i == count - 1;
     const bool has_lse = !lse || !std::isnan(got_lse.real(row, head));
     if (!sampled && has_lse && is_finite(numbers)) continue;
     const Attended expected = reference(row, head);
-    if (!is_finite(expected.out)) continue;  // What a visible NaN leads to is unspecified.
-    complaints[i] = out_complaint(numbers, expected, out.type, row, head, norms[i]) +
-                    logit_complaint("lse", got_lse, row, head, expected.lse) +
-                    logit_complaint("max_logits", got_max_logits, row, head, expected.max_logit);
+    if (!is_finite(expected.out)) {
+      complaints[i] = nan_complaint(numbers, expected, row, head);
+      continue;
+    }
+    if (out) complaints[i] = out_complaint(numbers, expected, out.type, row, head, norms[i]);
+    complaints[i] += logit_complaint("lse", got_lse, row, head, expected.lse) +
+                     logit_complaint("max_logits", got_max_logits, row, head, expected.max_logit);
   }
   require_no_complaints(complaints, "heads (not all were compared)");
   Norms whole;
   for (int64_t r = 0; r < length(rows); ++r) {
     Norms row;
     for (int64_t head = 0; head < heads; ++head) row.add(norms[r * heads + head]);
-    if (out.width() >= 64) row.require_within_bound(text("row ", rows[r]), out.type);
+    if (width >= 64) row.require_within_bound(text("row ", rows[r]), out.type);
     whole.add(row);
   }
   whole.require_within_bound("out", out.type);

@@ -18,6 +18,13 @@ struct SparseShape {
   bool two_pieces = false;
   bool sinks = false;
   int cache_rank = 2;
+  ixa_cache_format format = IXA_CACHE_FORMAT_FP8_BLOCKS;
+  int64_t page_size = kKvPageSize;  // Of a byte cache that has pages.
+  int64_t extra_k = 0;              // With a second pool.
+  bool byte_extra = true;
+  ixa_cache_format extra_format = IXA_CACHE_FORMAT_FP8_BLOCKS;
+  int64_t kv_heads = 0;  // With separate values, for which a key has value_dim + rope_dim numbers.
+  bool list_per_head = false;
 };
 
 struct SparseAttention : Case, AttentionOutputs {
@@ -27,6 +34,8 @@ struct SparseAttention : Case, AttentionOutputs {
   Tensor selected_lens;
   ixa_cache_format cache_format = IXA_CACHE_FORMAT_FP8_BLOCKS;
   bool pad_out_of_range = false, batch_invariant = false;
+  Tensor extra_cache, extra_slots, extra_lens, value_cache;
+  ixa_cache_format extra_cache_format = IXA_CACHE_FORMAT_FP8_BLOCKS;
 
   SparseAttention() = default;
   // With every output. Slot 0 and the last slot hold poison.

@@ -28,7 +28,7 @@ def kv_store(
     rope_key: Tensor | None = None,
     slots: Tensor,
     scale_format: Literal["linear", "pow2"] = "linear",
-    cache_format: Literal["fp8_blocks"] = "fp8_blocks",
+    cache_format: Literal["fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"] = "fp8_blocks",
     cache: Tensor | None = None,
     outputs: str | Sequence[str] | None = None,
     workspace: Tensor | None = None,
@@ -66,19 +66,25 @@ def sparse_attention(
     value_dim: int,
     selected_lens: Tensor | None = None,
     sinks: Tensor | None = None,
-    cache_format: Literal["fp8_blocks"] = "fp8_blocks",
+    cache_format: Literal["fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"] = "fp8_blocks",
     pad_out_of_range: bool = False,
     batch_invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
     max_logits: Tensor | None = None,
+    extra_cache: Tensor | None = None,
+    extra_slots: Tensor | None = None,
+    extra_lens: Tensor | None = None,
+    value_cache: Tensor | None = None,
+    extra_cache_format: Literal["fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"] = "fp8_blocks",
     outputs: str | Sequence[str] | None = None,
     workspace: Tensor | None = None,
     faults: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Any:
     """Attends, with every head, to the cache rows that `slots` lists. A cache row is the key,
-    and its first value_dim numbers are the value. Faults name the row.
+    and its first value_dim numbers are the value, unless value_cache holds the values. With
+    extra_cache, one softmax covers the keys of both caches. Faults name the row.
 
     Args:
         query: [R, H, D] float. The query, or its first part if query_rope holds the rest.
@@ -86,6 +92,7 @@ def sparse_attention(
         cache: [slots, width] float as query, or bytes with Dv = value_dim. Or [pages, P, width]
             with any page stride, so [slots, 2, width] is pages of 2, not two heads.
         slots: [R, k] int. Negative is padding, anywhere in a row; a repeated slot counts twice.
+            With value_cache it may be [R, Hkv, k], a list for each KV head.
         scale: The factor on query . key.
         value_dim: The numbers in a value.
         selected_lens: Optional [R] int. The entries of slots to use, by default k; negative counts
@@ -95,9 +102,18 @@ def sparse_attention(
         pad_out_of_range: Optional. A slot past the cache is padding rather than a fault.
         batch_invariant: Optional. A row's bytes do not depend on the rest of the batch, at some
             cost in speed.
-        out: [R, H, value_dim] float, as query.
+        out: [R, H, value_dim] float, as query. It may be left out if lse is passed.
         lse: Optional [R, H] float32.
         max_logits: Optional [R, H] float32. The largest scaled logit, or -inf with no key.
+        extra_cache: Optional [slots, width] float as query, or bytes. A second cache, shaped as
+            cache may be.
+        extra_slots: Optional [R, k'] int. The slots of extra_cache, which needs them.
+        extra_lens: Optional [R] int. The entries of extra_slots to use, by default k'; negative
+            counts as 0.
+        value_cache: Optional [pages, P, Hkv, value_dim] float, as query. Separate values. cache is
+            then floats [pages, P, Hkv, D], and head h uses KV head h / (H / Hkv). Both may have
+            [slots] in place of [pages, P]. Excludes extra_cache.
+        extra_cache_format: Optional. The layout of extra_cache, if it is bytes.
         outputs: The outputs to allocate and return.
         workspace: [n] bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
@@ -197,7 +213,8 @@ def merge_attention(
     """Joins attention over S disjoint sets of keys into attention over their union.
 
     Args:
-        outs: [S, R, H, Dv] float. Computed without sinks. A part whose lse is -inf is not used.
+        outs: [S, R, H, Dv] float. Computed without sinks. A part whose lse is -inf or +inf is not
+            used.
         lses: [S, R, H] float32.
         sinks: Optional [H] float.
         out: [R, H, Dv] float, as outs.

@@ -13,15 +13,36 @@ extern "C" {
  *
  * In attention, lse is the natural logarithm of the softmax's sum, without the sink. A sink adds
  * exp(sink), unscaled, to the denominator. A row with no key gives out = 0 and lse = -inf. What is
- * masked never reaches a result, even when it holds NaN. */
+ * masked never reaches a result, even when it holds NaN. A NaN that a head does see, in its query,
+ * a key or a value, makes the numbers of out that depend on it NaN. */
 
-/** The layout of a row of a byte cache. */
+/**
+ * The layout of a row of a byte cache. A number is its code times its group's scale. A row's scales
+ * follow its data; with _PLANES, a contiguous page holds P rows of data and then P rows of scales,
+ * so the cache is [pages, P, width]. fp4 is e2m1, with number 2i in the low half of byte i, and an
+ * e8m0 scale b means 2^(b - 127). The sizes are for 512 numbers.
+ */
 typedef int32_t ixa_cache_format;
 enum {
-  /** Dv fp8 codes, a float32 scale for each 128 of them, then Dr bfloat16: 656 bytes at 512 + 64.
-   */
-  IXA_CACHE_FORMAT_FP8_BLOCKS = 0
+  /** Dv fp8 codes, a float32 scale for each 128, then Dr bfloat16: 528 bytes, or 656 with 64. */
+  IXA_CACHE_FORMAT_FP8_BLOCKS = 0,
+  /** fp8 codes, then the last 64 numbers as bfloat16; an e8m0 scale for each 64 codes: 576 + 8. */
+  IXA_CACHE_FORMAT_FP8_PLANES = 1,
+  /** fp8 codes; an e8m0 scale for each 32: 512 + 16 bytes. */
+  IXA_CACHE_FORMAT_MXFP8 = 2,
+  /** mxfp8 in planes. */
+  IXA_CACHE_FORMAT_MXFP8_PLANES = 3,
+  /** fp4 codes; an fp8 scale for each 16: 256 + 32 bytes. */
+  IXA_CACHE_FORMAT_NVFP4 = 4,
+  /** nvfp4 in planes. */
+  IXA_CACHE_FORMAT_NVFP4_PLANES = 5,
+  /** fp8 codes with no scale: 512 bytes. */
+  IXA_CACHE_FORMAT_FP8_PLAIN = 6
 };
+
+/** The width of a byte cache whose rows hold latent_dim + rope_dim numbers. */
+IXA_API ixa_status ixa_kv_row_bytes(ixa_cache_format cache_format, int64_t latent_dim,
+                                    int64_t rope_dim, int64_t* bytes);
 
 /** Writes new tokens into a KV cache, converting or quantising them. Faults name the token. */
 typedef struct ixa_kv_store_args {
@@ -52,7 +73,8 @@ IXA_API ixa_status ixa_kv_store_kernel(const ixa_context* context, const ixa_kv_
 
 /**
  * Attends, with every head, to the cache rows that `slots` lists. A cache row is the key, and its
- * first value_dim numbers are the value. Faults name the row.
+ * first value_dim numbers are the value, unless value_cache holds the values. With extra_cache, one
+ * softmax covers the keys of both caches. Faults name the row.
  */
 typedef struct ixa_sparse_attention_args {
   int64_t struct_size;
@@ -65,7 +87,10 @@ typedef struct ixa_sparse_attention_args {
    * stride, so [slots, 2, width] is pages of 2, not two heads.
    */
   const DLTensor* cache;
-  /** [R, k] int. Negative is padding, anywhere in a row; a repeated slot counts twice. */
+  /**
+   * [R, k] int. Negative is padding, anywhere in a row; a repeated slot counts twice. With
+   * value_cache it may be [R, Hkv, k], a list for each KV head.
+   */
   const DLTensor* slots;
   /** The factor on query . key. */
   double scale;
@@ -82,12 +107,27 @@ typedef struct ixa_sparse_attention_args {
   /** Optional. A row's bytes do not depend on the rest of the batch, at some cost in speed. */
   ixa_bool batch_invariant;
   int32_t reserved;
-  /** [R, H, value_dim] float, as query. */
+  /** [R, H, value_dim] float, as query. It may be left out if lse is passed. */
   DLTensor* out;
   /** Optional [R, H] float32. */
   DLTensor* lse;
   /** Optional [R, H] float32. The largest scaled logit, or -inf with no key. */
   DLTensor* max_logits;
+  /** Optional [slots, width] float as query, or bytes. A second cache, shaped as cache may be. */
+  const DLTensor* extra_cache;
+  /** Optional [R, k'] int. The slots of extra_cache, which needs them. */
+  const DLTensor* extra_slots;
+  /** Optional [R] int. The entries of extra_slots to use, by default k'; negative counts as 0. */
+  const DLTensor* extra_lens;
+  /**
+   * Optional [pages, P, Hkv, value_dim] float, as query. Separate values. cache is then floats
+   * [pages, P, Hkv, D], and head h uses KV head h / (H / Hkv). Both may have [slots] in place of
+   * [pages, P]. Excludes extra_cache.
+   */
+  const DLTensor* value_cache;
+  /** Optional. The layout of extra_cache, if it is bytes. */
+  ixa_cache_format extra_cache_format;
+  int32_t reserved2;
 } ixa_sparse_attention_args;
 
 IXA_API ixa_status ixa_sparse_attention(const ixa_context* context,
@@ -172,7 +212,7 @@ IXA_API ixa_status ixa_extend_attention_kernel(const ixa_context* context,
 /** Joins attention over S disjoint sets of keys into attention over their union. */
 typedef struct ixa_merge_attention_args {
   int64_t struct_size;
-  /** [S, R, H, Dv] float. Computed without sinks. A part whose lse is -inf is not used. */
+  /** [S, R, H, Dv] float. Computed without sinks. A part whose lse is -inf or +inf is not used. */
   const DLTensor* outs;
   /** [S, R, H] float32. */
   const DLTensor* lses;

@@ -12,6 +12,18 @@ extern "C" {
  * float32 scales. The same bytes may be shaped [pages, P, D + 4] or [pages, P, 1, D + 4], and pages
  * may lie further apart than their size. */
 
+/** The layout of index keys. A page holds P rows of codes, then P rows of scales. */
+typedef int32_t ixa_index_format;
+enum {
+  IXA_INDEX_FORMAT_FP8 = 0,   /**< D fp8 codes; one float32 scale. */
+  IXA_INDEX_FORMAT_MXFP8 = 1, /**< D fp8 codes; an e8m0 scale for each 32. */
+  IXA_INDEX_FORMAT_MXFP4 = 2  /**< D fp4 codes, two to a byte; an e8m0 scale for each 32. */
+};
+
+/** The bytes of a page of page_size index keys of dim numbers. */
+IXA_API ixa_status ixa_index_page_bytes(ixa_index_format format, int64_t dim, int64_t page_size,
+                                        int64_t* bytes);
+
 /**
  * The dims that RoPE pairs. It turns (a, b) into (a cos - b sin, a sin + b cos) on the first 2r
  * dims. Models differ, so there is no default.

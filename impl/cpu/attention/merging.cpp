@@ -8,13 +8,15 @@ namespace ixa::cpu::IXA_TIER {
 float merge_parts(const AttentionParts& parts, float sink, std::byte* out, DType dtype) {
   const int dim = parts.value_dim;
   float largest = -kInfinity;
-  for (int64_t part = 0; part < parts.count; ++part) largest = larger(largest, parts.lses[part]);
+  for (int64_t part = 0; part < parts.count; ++part) {
+    if (!__builtin_isinf(parts.lses[part])) largest = larger(largest, parts.lses[part]);
+  }
 
   FloatRow sums;
   memset(sums.numbers, 0, round_up(dim, kLanes) * sizeof(float));
   float total = 0;
   for (int64_t part = 0; part < parts.count; ++part) {
-    if (parts.lses[part] == -kInfinity) continue;
+    if (__builtin_isinf(parts.lses[part])) continue;
     const float weight = __builtin_expf(parts.lses[part] - largest);
     const std::byte* row = parts.outs.row(part);
     total += weight;

@@ -9,7 +9,7 @@ namespace ixa::cpu::IXA_TIER {
 struct AttentionParts {
   int64_t count = 0;
   int value_dim = 0;
-  Rows outs;  // [count, value_dim]. The row of a part whose lse is -inf is not read.
+  Rows outs;  // [count, value_dim]. The row of a part whose lse is infinite is not read.
   FloatVector lses;
 };
 

@@ -1,5 +1,6 @@
 // Brings rows of the caller's tensors into the layouts that multiply() reads.
 #include "impl/cpu/products/operands.h"
+#include "impl/cpu/rows/decode.h"
 
 namespace ixa::cpu::IXA_TIER {
 namespace {
@@ -59,29 +60,15 @@ void pack_query(const std::byte* from, DType dtype, int dim, float* to) {
   });
 }
 
-void dequantise_row(const std::byte* from, const Fp8BlocksRow& layout, std::byte* to) {
+void dequantise_row(StoredRow from, const Format& format, std::byte* to) {
   constexpr int kBytes = size_of(kOperandType);
-  const auto [latent_dim, rope_dim] = layout;
-  const std::byte* scales = from + layout.scales_offset();
-  const std::byte* rope = from + layout.rope_offset();
-  const auto dequantise = [](const std::byte* codes, float scale, std::byte* at) {
-    Floats numbers[kPerWord];
-    for (int v = 0; v < kPerWord; ++v) numbers[v] = load_fp8(codes + v * kLanes) * scale;
-    store(at, to_operands(numbers));
-  };
-  int i = 0;
-  for (; i + Fp8BlocksRow::kGroup <= latent_dim; i += Fp8BlocksRow::kGroup, scales += 4) {
-    const auto scale = load<float>(scales);
-    for (int j = 0; j < Fp8BlocksRow::kGroup; j += kPerVector) {
-      dequantise(from + i + j, scale, to + (i + j) * kBytes);
-    }
-  }
-  for (; i < latent_dim; i += kPerVector) {
-    const PaddedTail codes(from + i, smaller(kPerVector, latent_dim - i));
-    dequantise(codes.bytes, load<float>(scales), to + i * kBytes);
-  }
-  for (i = 0; i < rope_dim; i += kPerVector) {
-    store(to + (latent_dim + i) * kBytes, load_operands<DType::kBF16>(rope, i, rope_dim));
+  decode_codes<kPerWord>(from, format, [=](int i, const Floats(&numbers)[kPerWord]) {
+    store(to + i * kBytes, to_operands(numbers));
+  });
+  const std::byte* plain = from.data + format.plain_offset();
+  for (int i = 0; i < format.plain_dims; i += kPerVector) {
+    store(to + (format.coded_dims + i) * kBytes,
+          load_operands<DType::kBF16>(plain, i, format.plain_dims));
   }
 }
 

@@ -105,7 +105,7 @@ alignas(kCacheLine) inline constexpr std::byte kZeroRow[4 * kMaxHeadDim] = {};
 void pack_query(const std::byte* from, DType dtype, int dim, float* to);
 
 // One row of a byte cache as numbers of kOperandType. `to` needs a vector to spare.
-void dequantise_row(const std::byte* from, const Fp8BlocksRow& layout, std::byte* to);
+void dequantise_row(StoredRow from, const Format& format, std::byte* to);
 
 // kLanes keys become the columns from `first`, with their dims as the depth.
 void pack_keys(const std::byte* const* keys, DType dtype, int dim, const Panels& to, int first,

@@ -23,10 +23,12 @@ TileProducts::TileProducts(const AttentionShape& shape, int rows)
 
 void TileProducts::queue_prefetches(const KeyTile& tile) {
   const int bytes = size_of(shape_.dtype);
-  const int key_bytes = shape_.quantised ? shape_.layout().bytes() : shape_.dim * bytes;
+  const int key_bytes = tile.format != nullptr ? tile.format->data_bytes() : shape_.dim * bytes;
+  const bool planes = tile.format != nullptr && tile.format->planes;
   ahead_.finish();
   for (int key = 0; key < kTileKeys; ++key) {
     if (tile.keys[key] != kZeroRow) ahead_.add(tile.keys[key], key_bytes);
+    if (planes) ahead_.add(tile.scales[key], tile.format->scale_bytes());
     if (tile.values[key] != tile.keys[key]) ahead_.add(tile.values[key], shape_.value_dim * bytes);
   }
 }
@@ -47,14 +49,15 @@ void TileProducts::start(const KeyTile& tile, const KeyTile& next) {
   queue_prefetches(next);
   const Range keys = panels_spanning(tile.present);
   for (int first = keys.begin; first < keys.end; first += kLanes) {
-    if (!shape_.quantised) {
+    if (tile.format == nullptr) {
       pack(tile.keys + first, tile.values + first, shape_.dtype, first);
       continue;
     }
     const std::byte* rows[kLanes];
     for (int i = 0; i < kLanes; ++i) {
       ahead_.step();
-      dequantise_row(tile.keys[first + i], shape_.layout(), bytes_of(dequantised_.row(i)));
+      dequantise_row({tile.keys[first + i], tile.scales[first + i]}, *tile.format,
+                     bytes_of(dequantised_.row(i)));
       rows[i] = bytes_of(dequantised_.row(i));
     }
     pack(rows, rows, kOperandType, first);

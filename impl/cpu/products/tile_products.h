@@ -26,23 +26,24 @@ IXA_INLINE KeyMask keys_between(int64_t begin, int64_t end) {
 // The panels from the first key of a mask to its last.
 Range panels_spanning(KeyMask keys);
 
-// A key that is not present has kZeroRow for both its rows.
+// A key that is not present has kZeroRow for all its pointers.
 struct KeyTile {
   const std::byte* keys[kTileKeys];
   const std::byte* values[kTileKeys];
   KeyMask present;
+  // Of quantised keys, whose first numbers are the values. Null for floats, which have no scales.
+  const Format* format = nullptr;
+  const std::byte* scales[kTileKeys];
 };
 
 struct AttentionShape {
   int dim = 0;
   int value_dim = 0;
   DType dtype = DType::kF32;  // Of queries, and of keys and values unless they are quantised.
-  bool quantised = false;     // A key is an Fp8BlocksRow, whose latent part is the value.
+  bool quantised = false;     // Some tiles may be.
   float scale = 0;
   float logit_cap = 0;
   bool invariant = false;  // A row's bytes may not depend on how many rows there are.
-
-  IXA_INLINE Fp8BlocksRow layout() const { return {value_dim, dim - value_dim}; }
 
   // The most query rows whose operands and sums stay in L2 beside a tile.
   IXA_INLINE int cached_rows() const {

@@ -4,9 +4,10 @@
 // owns kWarpRows of the rows; its lanes are keys in the first product and columns in the second.
 //
 // An operator describes one block's work as a Problem:
+//   bool kMayBeQuantised
 //   int rows(), dim(), value_dim()
 //   int key_begin(), key_end()
-//   DType dtype()                     of keys and values; kFp8 means rows of layout()
+//   Format format(first_key)          of the tile that starts there
 //   float query(row, i)
 //   KeyRows key_rows(key)             null pointers mask the key
 //   bool visible(row, key)
@@ -22,9 +23,10 @@ namespace ixa::cuda {
 struct KeyRows {
   const std::byte* key = nullptr;
   const std::byte* value = nullptr;
+  const std::byte* scales = nullptr;  // Of a quantised key, whose first numbers are the value.
 };
 
-// Where a row's weighted sum of values goes, and the factor on it.
+// Where a row's weighted sum of values goes, if anywhere, and the factor on it.
 struct RowResult {
   std::byte* out;
   DType dtype;
@@ -52,6 +54,7 @@ struct alignas(16) Tiles {
   float weights[kKeys][kRows];
   const std::byte* key_rows[kKeys];
   const std::byte* value_rows[kKeys];
+  const std::byte* scales[kKeys];
 };
 
 // The tiles, then the rows' sums of values.
@@ -70,7 +73,7 @@ __device__ __forceinline__ void stage_column(Tiles& tiles, const std::byte* cons
     float column[kInFlight];
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) {
-      column[j] = inside && rows[first + j] != nullptr ? read(rows[first + j]) : 0;
+      column[j] = inside && rows[first + j] != nullptr ? read(first + j) : 0;
     }
 #pragma unroll
     for (int j = 0; j < kInFlight; ++j) tiles.keys[first + j][threadIdx.x] = column[j];
@@ -78,19 +81,19 @@ __device__ __forceinline__ void stage_column(Tiles& tiles, const std::byte* cons
 }
 
 // Widens the columns from `first` of keys or values into the tile, with zeros where there are none.
-template <typename Problem>
-__device__ __forceinline__ void stage_rows(Tiles& tiles, const Problem& problem,
+template <bool kMayBeQuantised>
+__device__ __forceinline__ void stage_rows(Tiles& tiles, const Format& format,
                                            const std::byte* const* rows, int first, int width) {
   const int i = first + static_cast<int>(threadIdx.x);
   const auto stage = [&](auto read) { stage_column(tiles, rows, i < width, read); };
-  if (problem.dtype() == DType::kF32) {
-    stage([&](const std::byte* row) { return load_float(row, DType::kF32, i); });
-  } else if (problem.dtype() == DType::kBF16) {
-    stage([&](const std::byte* row) { return load_float(row, DType::kBF16, i); });
-  } else if (problem.dtype() == DType::kF16) {
-    stage([&](const std::byte* row) { return load_float(row, DType::kF16, i); });
-  } else if constexpr (requires { problem.layout(); }) {
-    stage([&](const std::byte* row) { return problem.layout().element(row, i); });
+  if (format.code == Code::kF32) {
+    stage([&](int key) { return load_float(rows[key], DType::kF32, i); });
+  } else if (format.code == Code::kBF16) {
+    stage([&](int key) { return load_float(rows[key], DType::kBF16, i); });
+  } else if (format.code == Code::kF16) {
+    stage([&](int key) { return load_float(rows[key], DType::kF16, i); });
+  } else if constexpr (kMayBeQuantised) {
+    stage([&](int key) { return decode(format, {rows[key], tiles.scales[key]}, i); });
   }
 }
 
@@ -185,6 +188,7 @@ __device__ __forceinline__ void attend(const Problem& problem) {
       const KeyRows found = key < problem.key_end() ? problem.key_rows(key) : KeyRows{};
       tiles.key_rows[lane_id()] = found.key;
       tiles.value_rows[lane_id()] = found.value;
+      tiles.scales[lane_id()] = found.scales;
     }
 
     float products[kWarpRows] = {};
@@ -193,7 +197,8 @@ __device__ __forceinline__ void attend(const Problem& problem) {
       if (problem.dim() > kColumns || first_key == problem.key_begin()) {
         stage_queries(tiles, problem, first);
       }
-      stage_rows(tiles, problem, tiles.key_rows, first, problem.dim());
+      stage_rows<Problem::kMayBeQuantised>(tiles, problem.format(first_key), tiles.key_rows, first,
+                                           problem.dim());
       __syncthreads();
       if (!warp_has_rows) continue;
       add_products(tiles, first_row, smaller(problem.dim() - first, +kColumns), products);
@@ -209,7 +214,8 @@ __device__ __forceinline__ void attend(const Problem& problem) {
 
     for (int first = 0; first < problem.value_dim(); first += kColumns) {
       __syncthreads();
-      stage_rows(tiles, problem, tiles.value_rows, first, problem.value_dim());
+      stage_rows<Problem::kMayBeQuantised>(tiles, problem.format(first_key), tiles.value_rows,
+                                           first, problem.value_dim());
       __syncthreads();
       if (warp_has_rows) add_values(tiles, first_row, rows, sums + first, sums_stride);
     }
@@ -220,7 +226,7 @@ __device__ __forceinline__ void attend(const Problem& problem) {
   for (int r = 0; r < kWarpRows; ++r) {
     if (first_row + r >= problem.rows()) break;
     const RowResult result = problem.finish(first_row + r, rows[r].max, rows[r].sum);
-    for (int i = lane_id(); i < problem.value_dim(); i += kWarp) {
+    for (int i = lane_id(); result.out != nullptr && i < problem.value_dim(); i += kWarp) {
       store_float(result.out, result.dtype, i, sums[r * sums_stride + i] * result.factor);
     }
   }

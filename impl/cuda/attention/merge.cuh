@@ -11,6 +11,12 @@ inline constexpr int kChunkDims = kWarp * kLaneDims;
 // Parts whose loads a warp has in flight at once: merging is one trip to L2 for up to 64 parts.
 inline constexpr int kBatch = 8;
 
+// Some libraries mark a part with no key by +inf.
+__device__ __forceinline__ float load_lse(const std::byte* at) {
+  const float lse = load<float>(at);
+  return lse == kInfinity ? -kInfinity : lse;
+}
+
 // A weighted sum of parts, for the dims of one lane. Weights are exp(lse - largest).
 struct Merged {
   float largest = -kInfinity;
@@ -71,7 +77,7 @@ __device__ __forceinline__ void add_batch(Merged& merged, const Parts& parts, DT
   for (int i = 0; i < kBatch; ++i) {
     lses[i] = -kInfinity;
     if (base + i >= end) continue;
-    lses[i] = load<float>(parts.lses.row(base + i, row).data + head * parts.lses.column_stride);
+    lses[i] = load_lse(parts.lses.row(base + i, row).data + head * parts.lses.column_stride);
     load_dims<kVector>(values[i], parts.outs.row(base + i, row, head), dtype, first,
                        parts.value_dim);
   }
@@ -89,7 +95,7 @@ __device__ __forceinline__ void store_merged(const Merged& merged, const Attenti
   const float factor = outputs.normaliser(head, merged.largest * kLog2E, merged.weight);
 #pragma unroll
   for (int i = 0; i < kLaneDims; ++i) {
-    if (kVector || first + i < value_dim) {
+    if (outputs.out && (kVector || first + i < value_dim)) {
       store_float(outputs.out.row(row, head), outputs.out.dtype, first + i, merged.sum[i] * factor);
     }
   }

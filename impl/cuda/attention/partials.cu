@@ -88,9 +88,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
   // Or most of those loads would start only after the shuffles have waited for these.
   if constexpr (kParts == kBatch) __syncthreads();
   float lses[2] = {-kInfinity, -kInfinity};
-  if (lane_id() < count) lses[0] = load<float>(lse[0]);
+  if (lane_id() < count) lses[0] = load_lse(lse[0]);
   if (kParts == kBatch && kWarp + lane_id() < count) {
-    lses[1] = load<float>(lse[1]);
+    lses[1] = load_lse(lse[1]);
   }
   constexpr int kLanes = kParts == kBatch ? kWarp : kParts;  // Those that hold an lse.
   const float largest = __shfl_sync(kAllLanes, lanes_max<1, kLanes>(fmaxf(lses[0], lses[1])), 0);
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
 
   const float factor = outputs.normaliser(head, largest * kLog2E, total);
   sum = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
-  if (dim == lane_dim()) store_quad(out, outputs.out.dtype, dim, sum);
+  if (dim == lane_dim() && outputs.out) store_quad(out, outputs.out.dtype, dim, sum);
   discard();
   if (blockIdx.z != 0) return;
   if (outputs.lse && lane_id() == 0) outputs.lse.row(row).set(head, largest + logf(total));

@@ -6,7 +6,7 @@
 
 namespace ixa::cuda {
 
-// Normalised results without sinks. The values of a part whose lse is -inf may be anything.
+// Normalised results without sinks. The values of a part whose lse is infinite may be anything.
 struct Parts {
   int64_t count = 0;
   int64_t rows = 0;

@@ -163,7 +163,8 @@ void merge_head(const ExtendAttentionParams& p, const RequestPlan& plan, const P
 
 void run(const Call& call, const ExtendAttentionParams& p) {
 #if IXA_TIER_HAS(amx)
-  if (!is_exact_in_bf16(p.query.dtype) || is_all_direct(p)) return avx512::extend_attention::run(call, p);
+  if (!is_exact_in_bf16(p.query.dtype) || is_all_direct(p))
+    return avx512::extend_attention::run(call, p);
 #endif
   const AttentionShape shape = {p.dim,   p.value_dim, p.query.dtype,    false,
                                 p.scale, p.logit_cap, p.batch_invariant};

@@ -50,9 +50,9 @@ void find_paged_keys(const IndexScoresParams& p, int64_t request, int64_t first,
     }
     const std::byte* codes = cache.codes(page, offset);
     const std::byte* scales = cache.scale(page, offset);
-    ahead.add(codes, (end - j) * cache.dim);
+    ahead.add(codes, (end - j) * cache.code_bytes);
     ahead.add(scales, (end - j) * 4);
-    for (int i = j; i < end; ++i, codes += cache.dim, scales += 4) {
+    for (int i = j; i < end; ++i, codes += cache.code_bytes, scales += 4) {
       tile.keys[i] = codes;
       tile.scales[i] = scales;
     }

@@ -16,23 +16,22 @@ void convert_row(const Rows& from, int64_t token, int count, std::byte* to, DTyp
 }
 
 void store_quantised(const KvStoreParams& p, int64_t token, std::byte* to) {
-  constexpr int kGroup = Fp8BlocksRow::kGroup;
-  const Fp8BlocksRow& layout = p.layout;
+  const Format& format = p.cache.format;
   FloatRow row;
-  widen_row(p.latent.row(token), p.latent.dtype, layout.latent_dim, row.numbers);
-  for (int group = 0; group < layout.groups(); ++group) {
-    const int first = group * kGroup;
-    const int count = smaller(kGroup, layout.latent_dim - first);
-    store(to + layout.scales_offset() + 4 * group,
+  widen_row(p.latent.row(token), p.latent.dtype, p.latent_dim, row.numbers);
+  for (int group = 0; group < format.groups(); ++group) {
+    const int first = group * format.group;
+    const int count = smaller(format.group, p.latent_dim - first);
+    store(to + format.code_bytes() + 4 * group,
           quantise_group(row.numbers + first, count, p.scale_format, to + first));
   }
   if (!p.rope_key) return;
-  convert_row(p.rope_key, token, layout.rope_dim, to + layout.rope_offset(), DType::kBF16);
+  convert_row(p.rope_key, token, p.rope_dim, to + format.plain_offset(), DType::kBF16);
 }
 
 void store_floats(const KvStoreParams& p, int64_t token, std::byte* to) {
-  const DType dtype = p.cache.dtype;
-  const auto [latent_dim, rope_dim] = p.layout;
+  const DType dtype = p.cache.format.dtype();
+  const int latent_dim = p.latent_dim, rope_dim = p.rope_dim;
   convert_row(p.latent, token, latent_dim, to, dtype);
   if (p.rope_key) convert_row(p.rope_key, token, rope_dim, to + latent_dim * size_of(dtype), dtype);
 }
@@ -40,11 +39,12 @@ void store_floats(const KvStoreParams& p, int64_t token, std::byte* to) {
 }  // namespace
 
 void run(const Call& call, const KvStoreParams& p) {
-  parallel_for(call.device, p.tokens, p.tokens * (100.0 + p.layout.bytes()), [&](int64_t token) {
-    std::byte* to = p.target(token, call.faults);
-    if (to == nullptr) return;
-    (p.cache.quantised() ? store_quantised : store_floats)(p, token, to);
-  });
+  parallel_for(call.device, p.tokens, p.tokens * (100.0 + p.cache.format.bytes()),
+               [&](int64_t token) {
+                 std::byte* to = p.target(token, call.faults);
+                 if (to == nullptr) return;
+                 (p.cache.format.quantised() ? store_quantised : store_floats)(p, token, to);
+               });
 }
 
 }  // namespace ixa::cpu::IXA_TIER::kv_store

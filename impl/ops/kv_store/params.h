@@ -9,8 +9,9 @@ namespace ixa {
 struct KvStoreParams {
   static constexpr Tier kTopCpuTier = Tier::kAvx512;
 
-  int64_t tokens = 0;   // T
-  Fp8BlocksRow layout;  // Dv and Dr, for a float cache too.
+  int64_t tokens = 0;  // T
+  int latent_dim = 0;  // Dv
+  int rope_dim = 0;    // Dr
   Rows latent;
   Rows rope_key;  // Of the latent's dtype; absent when Dr is 0.
   IntVector slots;

@@ -1,5 +1,6 @@
-// A task is one row, a block of its heads and a share of its slots. It gathers the keys that the
-// slots name into dense tiles, so padding costs nothing and is never read.
+// A task is one row, a block of the heads that share a KV head, and a share of each pool's slots.
+// It gathers the keys that the slots name into dense tiles, so padding costs nothing and is never
+// read.
 #include "impl/cpu/attention/partials.h"
 #include "impl/cpu/runtime/threads.h"
 #include "impl/ops/sparse_attention/params.h"
@@ -17,38 +18,63 @@ constexpr int kCheapPartKeysPerHead = 16;
 struct Plan {
   AttentionShape shape;
   int block_heads = 0;
+  int group_blocks = 0;  // Of one KV head.
   int head_blocks = 0;
   int parts = 1;
 };
 
 Plan plan_for(const SparseAttentionParams& p) {
-  Plan plan = {{p.dim, p.value_dim, p.query.dtype, p.cache.quantised(), p.scale}};
-  plan.block_heads = smaller(p.heads, plan.shape.cached_rows());
-  plan.head_blocks = ceil_div(p.heads, plan.block_heads);
+  const bool quantised = p.pools[0].cache.format.quantised() || p.pools[1].cache.format.quantised();
+  Plan plan = {{p.dim, p.value_dim, p.query.dtype, quantised, p.scale}};
+  plan.block_heads = smaller(p.group_heads(), plan.shape.cached_rows());
+  plan.group_blocks = ceil_div(p.group_heads(), plan.block_heads);
+  plan.head_blocks = plan.group_blocks * p.kv_heads;
   if (p.batch_invariant) return plan;
   const auto parts_for = [&](int64_t tasks, int part_keys) {
     const auto parts = static_cast<int>(ceil_div(tasks, p.rows * plan.head_blocks));
-    return smaller(parts, p.k / larger(part_keys, kMinPartKeys));
+    return smaller(parts, p.k() / larger(part_keys, kMinPartKeys));
   };
   plan.parts = larger(1, larger(parts_for(kNeededTasks, kMinPartKeys),
                                 parts_for(kWantedTasks, kCheapPartKeysPerHead * plan.block_heads)));
   return plan;
 }
 
-// Takes entries from the front of `entries` until the tile is full.
-void gather_tile(const SparseAttentionParams& p, int64_t row, Range& entries, const Faults& faults,
-                 KeyTile& tile) {
-  const IntVector slots = p.slots.row(row);
-  int count = 0;
-  while (count < kTileKeys && entries.size() > 0) {
-    const int64_t slot = slots[entries.begin++];
-    if (!p.holds(slot, row, faults)) continue;
-    tile.keys[count] = tile.values[count] = p.cache.row(slot);
-    ++count;
-  }
-  tile.present = keys_between(0, count);
-  for (; count < kTileKeys; ++count) tile.keys[count] = tile.values[count] = kZeroRow;
+Range entries_of_part(int selected, int part, int parts) {
+  const int64_t length = round_up(ceil_div(selected, parts), kTileKeys);
+  return {static_cast<int>(smaller<int64_t>(part * length, selected)),
+          static_cast<int>(smaller<int64_t>((part + 1) * length, selected))};
 }
+
+// The entries of each pool's list that a task has yet to take.
+struct KeySource {
+  const SparseAttentionParams& p;
+  const Faults& faults;
+  int64_t row;
+  int kv_head;
+  Range entries[SparseAttentionParams::kPools] = {};
+
+  // A tile's keys are of one pool. It is empty once all are taken.
+  void gather(KeyTile& tile) {
+    int count = 0;
+    for (int i = 0; i < SparseAttentionParams::kPools && count == 0; ++i) {
+      const KeyPool& pool = p.pools[i];
+      const IntVector slots = p.slots_of(pool, row, kv_head);
+      tile.format = pool.cache.format.quantised() ? &pool.cache.format : nullptr;
+      while (count < kTileKeys && entries[i].size() > 0) {
+        const int64_t slot = slots[entries[i].begin++];
+        if (!p.holds(pool, slot, row, faults)) continue;
+        const StoredRow key = p.key_at(pool, slot, kv_head);
+        tile.keys[count] = key.data;
+        tile.scales[count] = key.scales;
+        tile.values[count++] = p.value_at(pool, slot, kv_head);
+      }
+    }
+    tile.present = keys_between(0, count);
+    for (; count < kTileKeys; ++count) {
+      tile.keys[count] = tile.scales[count] = tile.values[count] = kZeroRow;
+    }
+  }
+};
 
 void set_queries(const SparseAttentionParams& p, int64_t row, Range heads, Attention& attention) {
   const int bytes = size_of(p.query.dtype);
@@ -65,27 +91,22 @@ void set_queries(const SparseAttentionParams& p, int64_t row, Range heads, Atten
   }
 }
 
-void attend_part(const SparseAttentionParams& p, int64_t row, Range heads, Range entries,
-                 const Faults& faults, Attention& attention) {
+void attend_part(KeySource& keys, Range heads, Attention& attention) {
   KeyTile tiles[2];
-  gather_tile(p, row, entries, faults, tiles[0]);
-  set_queries(p, row, heads, attention);
+  keys.gather(tiles[0]);
+  set_queries(keys.p, keys.row, heads, attention);
   for (int t = 0; tiles[t].present != 0; t ^= 1) {
-    gather_tile(p, row, entries, faults, tiles[t ^ 1]);
+    keys.gather(tiles[t ^ 1]);
     attention.attend(0, tiles[t], {&tiles[t].present, heads.size()}, tiles[t ^ 1]);
   }
-}
-
-Range entries_of_part(int selected, int part, int parts) {
-  const int64_t length = round_up(ceil_div(selected, parts), kTileKeys);
-  return {static_cast<int>(smaller<int64_t>(part * length, selected)),
-          static_cast<int>(smaller<int64_t>((part + 1) * length, selected))};
 }
 
 // `finish` writes the head's out, given its sink.
 template <typename Finish>
 void write_head(const SparseAttentionParams& p, int64_t row, int head, const Finish& finish) {
-  const RowSummary summary = finish(p.sinks.get(head, -kInfinity), p.out.row(row, head));
+  std::byte unwanted[4 * kMaxHeadDim];
+  const RowSummary summary =
+      finish(p.sinks.get(head, -kInfinity), p.out ? p.out.row(row, head) : unwanted);
   p.lse.row(row).set(head, summary.lse);
   p.max_logits.row(row).set(head, summary.max_logit);
 }
@@ -103,15 +124,21 @@ void run(const Call& call, const SparseAttentionParams& p) {
 
   const int64_t blocks = p.rows * plan.head_blocks;
   const double cycles =
-      blocks * (p.k + 1.0) * cycles_per_column(plan.block_heads, p.dim + p.value_dim);
+      blocks * (p.k() + 1.0) * cycles_per_column(plan.block_heads, p.dim + p.value_dim);
   parallel_for(call.device, blocks * parts, cycles, [&](int64_t task) {
     const int part = static_cast<int>(task % parts);
-    const int first_head = static_cast<int>(task / parts % plan.head_blocks) * plan.block_heads;
+    const int block = static_cast<int>(task / parts % plan.head_blocks);
     const int64_t row = task / parts / plan.head_blocks;
-    const Range heads = {first_head, smaller(first_head + plan.block_heads, p.heads)};
-    const Range entries = entries_of_part(p.selected(row, call.faults), part, parts);
+    const int kv_head = block / plan.group_blocks;
+    const int first_head = kv_head * p.group_heads() + block % plan.group_blocks * plan.block_heads;
+    const Range heads = {first_head,
+                         smaller(first_head + plan.block_heads, (kv_head + 1) * p.group_heads())};
+    KeySource keys = {p, call.faults, row, kv_head};
+    for (int i = 0; i < SparseAttentionParams::kPools; ++i) {
+      keys.entries[i] = entries_of_part(p.pools[i].selected(row, call.faults), part, parts);
+    }
     Attention attention(plan.shape, 1, heads.size());
-    attend_part(p, row, heads, entries, call.faults, attention);
+    attend_part(keys, heads, attention);
     for (int head = heads.begin; head < heads.end; ++head) {
       if (parts > 1) {
         partials.save((row * p.heads + head) * parts + part, attention, 0, head - first_head);

@@ -16,20 +16,24 @@ constexpr int kMaxResultsPerMultiprocessor = 4 * 64;
 bool is_streaming(const SparseAttentionParams& p) { return p.rows <= 512; }
 
 bool has_model_shape(const SparseAttentionParams& p) {
-  return p.query.dtype != DType::kF32 && p.value_dim == kLatentDim && p.query_dim == kLatentDim &&
+  const Format& format = p.pools[0].cache.format;
+  return (!format.quantised() || format == kByteRow) && !p.values && !p.pools[1].cache && p.out &&
+         p.query.dtype != DType::kF32 && p.value_dim == kLatentDim && p.query_dim == kLatentDim &&
          p.dim == kLatentDim + kRopeDim;
 }
 
 bool can_tile(const SparseAttentionParams& p) {
   return has_model_shape(p) && p.query.aligned(16) && p.query_rope.aligned(16) &&
-         p.cache.aligned(16) && p.out.aligned(16) && p.k > 0 && p.cache.slots <= kInt32Max &&
-         std::abs(p.cache.row_stride) <= kInt32Max && std::abs(p.cache.page_gap) <= kInt32Max &&
-         std::abs(p.slots.column_stride) <= kInt32Max &&
-         (p.cache.page_gap == 0 || p.cache.page_size.shift >= 0);
+         p.pools[0].cache.aligned(16) && p.out.aligned(16) && p.pools[0].k > 0 &&
+         p.pools[0].cache.slots <= kInt32Max &&
+         std::abs(p.pools[0].cache.row_stride) <= kInt32Max &&
+         std::abs(p.pools[0].cache.page_gap) <= kInt32Max &&
+         std::abs(p.pools[0].slots.column_stride) <= kInt32Max &&
+         (p.pools[0].cache.page_gap == 0 || p.pools[0].cache.page_size.shift >= 0);
 }
 
 int most_splits(const SparseAttentionParams& p) {
-  return p.batch_invariant ? 1 : smaller(kMaxSplits, ceil_div(p.k, 32));
+  return p.batch_invariant ? 1 : smaller(kMaxSplits, ceil_div(p.pools[0].k, 32));
 }
 
 int64_t most_results(const Device& device, const SparseAttentionParams& p) {
@@ -46,14 +50,15 @@ struct Candidate {
 };
 
 Candidate candidate(Tier tier, const SparseAttentionParams& p, int heads) {
-  const bool bytes = p.cache.quantised();
+  const bool bytes = p.pools[0].cache.format.quantised();
   const bool hopper = tier == Tier::kSm90a;
   if (heads > 16) {
     const float tile = hopper ? (bytes ? 2.1F : 1.5F) : (bytes ? 1.1F : 0.95F);
     return {(hopper ? wgmma_kernel : wide_mma_kernel)(p.query.dtype, bytes), 7.0F, tile, tile};
   }
   const TiledKernel kernel =
-      hopper ? hopper_mma_kernel(p.cache.dtype, is_streaming(p)) : mma_kernel(p.cache.dtype);
+      hopper ? hopper_mma_kernel(p.pools[0].cache.format.dtype(), is_streaming(p))
+             : mma_kernel(p.pools[0].cache.format.dtype());
   if (!bytes) return {kernel, 5.0F, 0.7F, 0.5F};
   return {kernel, 5.5F, hopper ? 1.0F : 1.4F, hopper ? 0.72F : 0.85F};
 }
@@ -71,10 +76,10 @@ float expected_time(const Device& device, const SparseAttentionParams& p, const 
   constexpr float kResultsPerMicrosecond = 900;  // Written and read again.
   const int64_t blocks = p.rows * ceil_div(p.heads, c.kernel.heads) * splits;
   const int64_t share = ceil_div(blocks, device.multiprocessors);
-  const float tiles = ceil_div(ceil_div(p.k, c.kernel.keys), splits);
+  const float tiles = ceil_div(ceil_div(p.pools[0].k, c.kernel.keys), splits);
   const float waves = ceil_div(share, c.kernel.resident);
-  const float gather = 1.0F * p.rows * p.k *
-                       (p.cache.quantised() ? kByteRowBytes : kFloatRowBytes) /
+  const float gather = 1.0F * p.rows * p.pools[0].k *
+                       (p.pools[0].cache.format.quantised() ? kByteRowBytes : kFloatRowBytes) /
                        kBytesPerMicrosecond;
   const float work = larger(waves * tiles * c.tile_alone, share * tiles * c.tile_shared);
   const float merge =
@@ -104,11 +109,11 @@ void launch_tiled(const Call& call, const SparseAttentionParams& p, const Choice
                          .faults = call.faults,
                          .splits = choice.splits,
                          .head_blocks = ceil_div(p.heads, choice.kernel.heads),
-                         .row_stride = static_cast<int>(p.cache.row_stride),
-                         .page_gap = static_cast<int>(p.cache.page_gap),
-                         .slot_stride = static_cast<int>(p.slots.column_stride),
+                         .row_stride = static_cast<int>(p.pools[0].cache.row_stride),
+                         .page_gap = static_cast<int>(p.pools[0].cache.page_gap),
+                         .slot_stride = static_cast<int>(p.pools[0].slots.column_stride),
                          .streaming = is_streaming(p)};
-  if (p.cache.page_gap == 0) task.p.cache.page_size = {};
+  if (p.pools[0].cache.page_gap == 0) task.p.pools[0].cache.page_size = {};
   for (int64_t first = 0; first < p.rows; first += kMaxGridRows) {
     task.first_row = static_cast<int>(first);
     task.rows = static_cast<int>(smaller(p.rows - first, kMaxGridRows));

@@ -266,7 +266,21 @@ pub const IXA_SCALE_FORMAT_POW2: _bindgen_ty_5 = 1;
 pub type _bindgen_ty_5 = core::ffi::c_uint;
 pub type ixa_cache_format = i32;
 pub const IXA_CACHE_FORMAT_FP8_BLOCKS: _bindgen_ty_6 = 0;
+pub const IXA_CACHE_FORMAT_FP8_PLANES: _bindgen_ty_6 = 1;
+pub const IXA_CACHE_FORMAT_MXFP8: _bindgen_ty_6 = 2;
+pub const IXA_CACHE_FORMAT_MXFP8_PLANES: _bindgen_ty_6 = 3;
+pub const IXA_CACHE_FORMAT_NVFP4: _bindgen_ty_6 = 4;
+pub const IXA_CACHE_FORMAT_NVFP4_PLANES: _bindgen_ty_6 = 5;
+pub const IXA_CACHE_FORMAT_FP8_PLAIN: _bindgen_ty_6 = 6;
 pub type _bindgen_ty_6 = core::ffi::c_uint;
+extern "C" {
+    pub fn ixa_kv_row_bytes(
+        cache_format: ixa_cache_format,
+        latent_dim: i64,
+        rope_dim: i64,
+        bytes: *mut i64,
+    ) -> ixa_status;
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ixa_kv_store_args {
@@ -302,6 +316,13 @@ extern "C" {
         preferred: *mut i64,
     ) -> ixa_status;
 }
+extern "C" {
+    pub fn ixa_kv_store_kernel(
+        context: *const ixa_context,
+        args: *const ixa_kv_store_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ixa_sparse_attention_args {
@@ -321,6 +342,12 @@ pub struct ixa_sparse_attention_args {
     pub out: *mut DLTensor,
     pub lse: *mut DLTensor,
     pub max_logits: *mut DLTensor,
+    pub extra_cache: *const DLTensor,
+    pub extra_slots: *const DLTensor,
+    pub extra_lens: *const DLTensor,
+    pub value_cache: *const DLTensor,
+    pub extra_cache_format: ixa_cache_format,
+    pub reserved2: i32,
 }
 impl Default for ixa_sparse_attention_args {
     fn default() -> Self {
@@ -344,6 +371,13 @@ extern "C" {
         args: *const ixa_sparse_attention_args,
         minimum: *mut i64,
         preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_sparse_attention_kernel(
+        context: *const ixa_context,
+        args: *const ixa_sparse_attention_args,
+        name: *mut *const core::ffi::c_char,
     ) -> ixa_status;
 }
 #[repr(C)]
@@ -395,6 +429,13 @@ extern "C" {
         preferred: *mut i64,
     ) -> ixa_status;
 }
+extern "C" {
+    pub fn ixa_extend_attention_kernel(
+        context: *const ixa_context,
+        args: *const ixa_extend_attention_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ixa_merge_attention_args {
@@ -427,6 +468,13 @@ extern "C" {
         args: *const ixa_merge_attention_args,
         minimum: *mut i64,
         preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_merge_attention_kernel(
+        context: *const ixa_context,
+        args: *const ixa_merge_attention_args,
+        name: *mut *const core::ffi::c_char,
     ) -> ixa_status;
 }
 pub type ixa_tie_break = i32;
@@ -476,6 +524,13 @@ extern "C" {
         preferred: *mut i64,
     ) -> ixa_status;
 }
+extern "C" {
+    pub fn ixa_topk_kernel(
+        context: *const ixa_context,
+        args: *const ixa_topk_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ixa_map_indices_args {
@@ -510,11 +565,31 @@ extern "C" {
         preferred: *mut i64,
     ) -> ixa_status;
 }
-pub type ixa_rope = i32;
-pub const IXA_ROPE_UNSET: _bindgen_ty_8 = 0;
-pub const IXA_ROPE_HALF: _bindgen_ty_8 = 1;
-pub const IXA_ROPE_INTERLEAVED: _bindgen_ty_8 = 2;
+extern "C" {
+    pub fn ixa_map_indices_kernel(
+        context: *const ixa_context,
+        args: *const ixa_map_indices_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
+pub type ixa_index_format = i32;
+pub const IXA_INDEX_FORMAT_FP8: _bindgen_ty_8 = 0;
+pub const IXA_INDEX_FORMAT_MXFP8: _bindgen_ty_8 = 1;
+pub const IXA_INDEX_FORMAT_MXFP4: _bindgen_ty_8 = 2;
 pub type _bindgen_ty_8 = core::ffi::c_uint;
+extern "C" {
+    pub fn ixa_index_page_bytes(
+        format: ixa_index_format,
+        dim: i64,
+        page_size: i64,
+        bytes: *mut i64,
+    ) -> ixa_status;
+}
+pub type ixa_rope = i32;
+pub const IXA_ROPE_UNSET: _bindgen_ty_9 = 0;
+pub const IXA_ROPE_HALF: _bindgen_ty_9 = 1;
+pub const IXA_ROPE_INTERLEAVED: _bindgen_ty_9 = 2;
+pub type _bindgen_ty_9 = core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ixa_index_key_args {
@@ -555,6 +630,13 @@ extern "C" {
         args: *const ixa_index_key_args,
         minimum: *mut i64,
         preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_index_key_kernel(
+        context: *const ixa_context,
+        args: *const ixa_index_key_args,
+        name: *mut *const core::ffi::c_char,
     ) -> ixa_status;
 }
 #[repr(C)]
@@ -598,6 +680,13 @@ extern "C" {
         preferred: *mut i64,
     ) -> ixa_status;
 }
+extern "C" {
+    pub fn ixa_index_query_kernel(
+        context: *const ixa_context,
+        args: *const ixa_index_query_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ixa_index_scores_args {
@@ -637,6 +726,13 @@ extern "C" {
         args: *const ixa_index_scores_args,
         minimum: *mut i64,
         preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_index_scores_kernel(
+        context: *const ixa_context,
+        args: *const ixa_index_scores_args,
+        name: *mut *const core::ffi::c_char,
     ) -> ixa_status;
 }
 #[repr(C)]
@@ -683,6 +779,13 @@ extern "C" {
         args: *const ixa_index_select_args,
         minimum: *mut i64,
         preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_index_select_kernel(
+        context: *const ixa_context,
+        args: *const ixa_index_select_args,
+        name: *mut *const core::ffi::c_char,
     ) -> ixa_status;
 }
 #[repr(C)]
@@ -733,6 +836,13 @@ extern "C" {
         preferred: *mut i64,
     ) -> ixa_status;
 }
+extern "C" {
+    pub fn ixa_batch_metadata_kernel(
+        context: *const ixa_context,
+        args: *const ixa_batch_metadata_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ixa_gather_rows_args {
@@ -765,5 +875,12 @@ extern "C" {
         args: *const ixa_gather_rows_args,
         minimum: *mut i64,
         preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_gather_rows_kernel(
+        context: *const ixa_context,
+        args: *const ixa_gather_rows_args,
+        name: *mut *const core::ffi::c_char,
     ) -> ixa_status;
 }

@@ -10,13 +10,28 @@ use std::marker::PhantomData;
 use crate::operator::{operator, size, sized};
 use crate::{sys, Tensor, TensorMut};
 
-/// The layout of a row of a byte cache.
+/// The layout of a row of a byte cache. A number is its code times its group's scale. A row's
+/// scales follow its data; with _PLANES, a contiguous page holds P rows of data and then P rows
+/// of scales, so the cache is \[pages, P, width\]. fp4 is e2m1, with number 2i in the low half
+/// of byte i, and an e8m0 scale b means 2^(b - 127). The sizes are for 512 numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CacheFormat {
-    /// Dv fp8 codes, a float32 scale for each 128 of them, then Dr bfloat16: 656 bytes at 512 + 64.
+    /// Dv fp8 codes, a float32 scale for each 128, then Dr bfloat16: 528 bytes, or 656 with 64.
     #[default]
     Fp8Blocks = 0,
+    /// fp8 codes, then the last 64 numbers as bfloat16; an e8m0 scale for each 64 codes: 576 + 8.
+    Fp8Planes = 1,
+    /// fp8 codes; an e8m0 scale for each 32: 512 + 16 bytes.
+    Mxfp8 = 2,
+    /// mxfp8 in planes.
+    Mxfp8Planes = 3,
+    /// fp4 codes; an fp8 scale for each 16: 256 + 32 bytes.
+    Nvfp4 = 4,
+    /// nvfp4 in planes.
+    Nvfp4Planes = 5,
+    /// fp8 codes with no scale: 512 bytes.
+    Fp8Plain = 6,
 }
 
 /// The instruction set that kernels use. A device runs every tier of its kind up to its own.
@@ -119,7 +134,8 @@ impl<'a, M> KvStore<'a, M> {
 }
 
 /// Attends, with every head, to the cache rows that `slots` lists. A cache row is the key, and
-/// its first value_dim numbers are the value. Faults name the row.
+/// its first value_dim numbers are the value, unless value_cache holds the values. With
+/// extra_cache, one softmax covers the keys of both caches. Faults name the row.
 #[must_use]
 pub struct SparseAttention<'a, M> {
     args: sys::ixa_sparse_attention_args,
@@ -140,12 +156,13 @@ impl<'a, M> SparseAttention<'a, M> {
     /// width\] with any page stride, so \[slots, 2, width\] is pages of 2, not two heads.
     ///
     /// `slots`: \[R, k\] int. Negative is padding, anywhere in a row; a repeated slot counts twice.
+    /// With value_cache it may be \[R, Hkv, k\], a list for each KV head.
     ///
     /// `scale`: The factor on query . key.
     ///
     /// `value_dim`: The numbers in a value.
     ///
-    /// `out`: \[R, H, value_dim\] float, as query.
+    /// `out`: \[R, H, value_dim\] float, as query. It may be left out if lse is passed.
     pub fn new(
         query: &'a Tensor<M>,
         cache: &'a Tensor<M>,
@@ -209,6 +226,38 @@ impl<'a, M> SparseAttention<'a, M> {
     /// \[R, H\] float32. The largest scaled logit, or -inf with no key.
     pub fn max_logits(mut self, max_logits: &'a mut TensorMut<M>) -> Self {
         self.args.max_logits = max_logits.as_raw_mut();
+        self
+    }
+
+    /// \[slots, width\] float as query, or bytes. A second cache, shaped as cache may be.
+    pub fn extra_cache(mut self, extra_cache: &'a Tensor<M>) -> Self {
+        self.args.extra_cache = extra_cache.as_raw();
+        self
+    }
+
+    /// \[R, k'\] int. The slots of extra_cache, which needs them.
+    pub fn extra_slots(mut self, extra_slots: &'a Tensor<M>) -> Self {
+        self.args.extra_slots = extra_slots.as_raw();
+        self
+    }
+
+    /// \[R\] int. The entries of extra_slots to use, by default k'; negative counts as 0.
+    pub fn extra_lens(mut self, extra_lens: &'a Tensor<M>) -> Self {
+        self.args.extra_lens = extra_lens.as_raw();
+        self
+    }
+
+    /// \[pages, P, Hkv, value_dim\] float, as query. Separate values. cache is then floats \[pages,
+    /// P, Hkv, D\], and head h uses KV head h / (H / Hkv). Both may have \[slots\] in place of
+    /// \[pages, P\]. Excludes extra_cache.
+    pub fn value_cache(mut self, value_cache: &'a Tensor<M>) -> Self {
+        self.args.value_cache = value_cache.as_raw();
+        self
+    }
+
+    /// The layout of extra_cache, if it is bytes.
+    pub fn extra_cache_format(mut self, extra_cache_format: CacheFormat) -> Self {
+        self.args.extra_cache_format = extra_cache_format as i32;
         self
     }
 }
@@ -369,7 +418,8 @@ operator!(
 );
 
 impl<'a, M> MergeAttention<'a, M> {
-    /// `outs`: \[S, R, H, Dv\] float. Computed without sinks. A part whose lse is -inf is not used.
+    /// `outs`: \[S, R, H, Dv\] float. Computed without sinks. A part whose lse is -inf or +inf is
+    /// not used.
     ///
     /// `lses`: \[S, R, H\] float32.
     ///

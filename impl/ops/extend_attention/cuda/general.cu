@@ -7,8 +7,10 @@ namespace {
 
 constexpr int kBlocksPerMultiprocessor = 4;
 
-// An item as a Problem of general_attention.cuh.
+// An item as a Problem of attention/general.cuh.
 struct ExtendProblem {
+  static constexpr bool kMayBeQuantised = false;
+
   const ExtendAttentionParams& p;
   const Plan& plan;
   const Faults& faults;
@@ -19,7 +21,7 @@ struct ExtendProblem {
   __device__ int value_dim() const { return p.value_dim; }
   __device__ int key_begin() const { return item.first_tile_key; }
   __device__ int key_end() const { return item.keys.end; }
-  __device__ DType dtype() const { return p.query.dtype; }
+  __device__ Format format(int /*first_key*/) const { return Format::of(p.query.dtype, p.dim); }
 
   __device__ float query(int r, int i) const {
     const auto [token, head] = item.row(plan, r);

@@ -3,17 +3,19 @@
 
 #include "impl/cuda/attention/softmax.cuh"
 #include "impl/cuda/ptx/copy.cuh"
+#include "impl/formats/catalogue.h"
 #include "impl/ops/sparse_attention/params.h"
 
 namespace ixa::cuda::sparse_attention {
 
 inline constexpr int kLatentDim = 512;
 inline constexpr int kRopeDim = 64;
-inline constexpr int kGroupDim = Fp8BlocksRow::kGroup;
-inline constexpr int kGroups = kLatentDim / kGroupDim;
-inline constexpr int kScalesOffset = Fp8BlocksRow{kLatentDim, kRopeDim}.scales_offset();
-inline constexpr int kRopeOffset = Fp8BlocksRow{kLatentDim, kRopeDim}.rope_offset();
-inline constexpr int kByteRowBytes = Fp8BlocksRow{kLatentDim, kRopeDim}.bytes();
+inline constexpr Format kByteRow = describe(CacheFormat::kFp8Blocks, kLatentDim, kRopeDim);
+inline constexpr int kGroupDim = kByteRow.group;
+inline constexpr int kGroups = kByteRow.groups();
+inline constexpr int kScalesOffset = kByteRow.code_bytes();
+inline constexpr int kRopeOffset = kByteRow.plain_offset();
+inline constexpr int kByteRowBytes = kByteRow.bytes();
 inline constexpr int kFloatRowBytes = 2 * (kLatentDim + kRopeDim);
 
 // address + count * stride, in the one instruction that the compiler does not always find.
@@ -78,8 +80,8 @@ struct TiledAttention {
   dim3 grid() const { return dim3(head_blocks, splits, rows); }
 
   __device__ __forceinline__ const std::byte* cache_row(int slot) const {
-    return offset_by(offset_by(p.cache.data, slot, row_stride), slot >> p.cache.page_size.shift,
-                     page_gap);
+    return offset_by(offset_by(p.pools[0].cache.data, slot, row_stride),
+                     slot >> p.pools[0].cache.page_size.shift, page_gap);
   }
   // Calls copy(policy), or copy(): even the normal policy, if named, makes L2 slower.
   template <typename Copy>
@@ -119,27 +121,28 @@ struct KeyTiles {
 
   // A column past the row's end reads its last entry.
   __device__ __forceinline__ const std::byte* entry_at(int column) const {
-    return offset_by(task.p.slots.row(task.row()).data, min(column, task.p.k - 1),
+    return offset_by(task.p.pools[0].slots.row(task.row()).data, min(column, task.p.pools[0].k - 1),
                      task.slot_stride);
   }
 
   __device__ __forceinline__ FetchedInt fetch(int column) const { return fetch(entry_at(column)); }
   __device__ __forceinline__ FetchedInt fetch(const std::byte* at) const {
-    return {load<int>(at), task.p.slots.wide ? load<int>(at + 4) : 0, task.p.slots.wide};
+    return {load<int>(at), task.p.pools[0].slots.wide ? load<int>(at + 4) : 0,
+            task.p.pools[0].slots.wide};
   }
 
   // Before slot(); fetch() does not wait for it.
   __device__ __forceinline__ void read_length() {
-    selected = task.p.selected(task.row(), task.faults);
+    selected = task.p.pools[0].selected(task.row(), task.faults);
   }
 
   // -1 where the entry names no key.
   __device__ __forceinline__ int slot(FetchedInt entry, int column) const {
     const bool counts = column < selected;
-    const bool sound = entry.high == 0 &&
-                       static_cast<unsigned>(entry.low) < static_cast<unsigned>(task.p.cache.slots);
+    const bool sound = entry.high == 0 && static_cast<unsigned>(entry.low) <
+                                              static_cast<unsigned>(task.p.pools[0].cache.slots);
     if (counts && !sound && entry.value() >= 0) [[unlikely]]
-      task.p.holds(INT64_MAX, task.row(), task.faults);
+      task.p.holds(task.p.pools[0], INT64_MAX, task.row(), task.faults);
     return counts && sound ? entry.low : -1;
   }
 };

@@ -31,7 +31,7 @@ struct TileCount {
     constexpr int kStep = kScoreThreads / kKeys;
     KeyTiles<kKeys> tiles{task};
     const int key = threadIdx.x % kKeys;
-    const int sign_offset = task.p.slots.wide ? 4 : 0;
+    const int sign_offset = task.p.pools[0].slots.wide ? 4 : 0;
     int first = threadIdx.x / kKeys;
     int count = 0;
     do {

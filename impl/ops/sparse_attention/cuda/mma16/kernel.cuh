@@ -56,7 +56,7 @@ __device__ __forceinline__ int read_window(const KeyTiles<S::kKeys>& tiles,
     shared.slots[i] = slot;
     if (lane_id() == 0) shared.present[i / 32] = present;
   };
-  const bool short_window = tiles.column(first) + step >= tiles.task.p.k;
+  const bool short_window = tiles.column(first) + step >= tiles.task.p.pools[0].k;
   if (short_window) {
     keep(0, entry);
   } else {
