@@ -27,10 +27,27 @@ constexpr const char* tier_name(Tier tier) {
 struct Device {
   Tier tier = Tier::kPortable;
   int id = 0;
-  int threads = 0;          // CPU: the cap, or 0 for OpenMP's setting.
-  int multiprocessors = 0;  // CUDA.
+  int threads = 0;  // CPU: the cap, or 0 for OpenMP's setting.
+
+  // A GPU, as its driver reports it. A cap of sm_80 also lowers `capability` and `shared_bytes` to
+  // the least that any GPU has.
+  int multiprocessors = 0;
+  int capability = 0;    // That the loaded code was compiled for, such as 89.
+  int shared_bytes = 0;  // The most for one block.
+  int multiprocessor_shared_bytes = 0;
+  int64_t l2_bytes = 0;
 
   bool is_cuda() const { return tier >= Tier::kSm80; }
+  bool has_fp8_conversion() const { return capability >= 89; }
+  bool has_clusters() const { return capability >= 90; }
+  bool has_dependent_launch() const { return capability >= 90; }
+  bool has_wgmma() const { return tier == Tier::kSm90a; }
+
+  // The blocks with this much shared memory that fit one multiprocessor, by that alone.
+  int blocks_that_fit(int block_bytes) const {
+    constexpr int kDriverBytes = 1024;  // In each block.
+    return multiprocessor_shared_bytes / (block_bytes + kDriverBytes);
+  }
 };
 
 inline constexpr int64_t kWorkspaceAlignment = 256;

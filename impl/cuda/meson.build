@@ -16,9 +16,6 @@ endforeach
 if '80' in architectures
   common_flags += '-gencode=arch=compute_80,code=compute_80'
 endif
-if '90' in architectures
-  common_flags += '-DIXA_BUILT_FOR_HOPPER'
-endif
 
 cuda_targets = [
   ['sm80', common_flags, files('attention/partials.cu', 'runtime/runtime.cu') + cuda_sources],

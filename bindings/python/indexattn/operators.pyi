@@ -28,7 +28,9 @@ def kv_store(
     rope_key: Tensor | None = None,
     slots: Tensor,
     scale_format: Literal["linear", "pow2"] = "linear",
-    cache_format: Literal["fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"] = "fp8_blocks",
+    cache_format: Literal[
+        "fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"
+    ] = "fp8_blocks",
     cache: Tensor | None = None,
     outputs: str | Sequence[str] | None = None,
     workspace: Tensor | None = None,
@@ -66,7 +68,9 @@ def sparse_attention(
     value_dim: int,
     selected_lens: Tensor | None = None,
     sinks: Tensor | None = None,
-    cache_format: Literal["fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"] = "fp8_blocks",
+    cache_format: Literal[
+        "fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"
+    ] = "fp8_blocks",
     pad_out_of_range: bool = False,
     batch_invariant: bool = False,
     out: Tensor | None = None,
@@ -76,7 +80,9 @@ def sparse_attention(
     extra_slots: Tensor | None = None,
     extra_lens: Tensor | None = None,
     value_cache: Tensor | None = None,
-    extra_cache_format: Literal["fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"] = "fp8_blocks",
+    extra_cache_format: Literal[
+        "fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"
+    ] = "fp8_blocks",
     outputs: str | Sequence[str] | None = None,
     workspace: Tensor | None = None,
     faults: Tensor | None = None,

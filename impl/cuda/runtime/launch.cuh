@@ -1,5 +1,5 @@
-// Launching kernels. At tier sm_90a every launch is dependent: a kernel may start while its
-// predecessor runs, so it touches no tensor or workspace before wait_for_inputs().
+// Launching kernels. Where the GPU allows it, every launch is dependent: a kernel may start while
+// its predecessor runs, so it touches no tensor or workspace before wait_for_inputs().
 #pragma once
 
 #include <cuda_runtime.h>
@@ -72,9 +72,9 @@ inline unsigned capped_outer_blocks(int64_t blocks) {
 // A dependent launch places its blocks wherever room comes free first, and may stack them on some
 // multiprocessors while others idle. Asking for more shared memory than is needed prevents that.
 inline int spreading_bytes(const Device& device, dim3 grid, int needed) {
-  if (device.tier != Tier::kSm90a) return needed;
+  if (!device.has_dependent_launch()) return needed;
   const int64_t share = ceil_div(int64_t{grid.x} * grid.y * grid.z, device.multiprocessors);
-  return larger(needed, static_cast<int>(kSm90SharedBytes / (share + 1)) + 1024);
+  return larger(needed, static_cast<int>(device.shared_bytes / (share + 1)) + 1024);
 }
 
 // Throws unless `result` is success.

@@ -10,13 +10,6 @@
 namespace ixa::cuda {
 namespace {
 
-// Code compiled from sm_80's PTX does not wait for its inputs, so it cannot be launched early.
-#ifdef IXA_BUILT_FOR_HOPPER
-constexpr bool kBuiltForHopper = true;
-#else
-constexpr bool kBuiltForHopper = false;
-#endif
-
 // Words 0 and 1 are the record; take_default_faults moves them to 2 and 3 on their way out.
 __device__ unsigned long long default_faults[4];
 
@@ -35,19 +28,35 @@ std::vector<RegisteredKernel>& registered_kernels() {
   return kernels;
 }
 
-void load_kernels(Tier tier, int shared_bytes) {
+void load_kernels(const Device& device, int shared_bytes) {
   for (const RegisteredKernel& kernel : registered_kernels()) {
-    if (kernel.tier > tier) continue;
+    if (kernel.tier > device.tier) continue;
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, kernel.function), "loading a kernel");
     const int dynamic_bytes = shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                dynamic_bytes),
           "raising a kernel's shared memory");
-    if (tier != Tier::kSm90a) continue;
+    if (!device.has_clusters()) continue;
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
           "allowing large clusters");
   }
+}
+
+// A GPU may run code that was built for an older one, which lacks the newer instructions.
+Device describe_gpu(int id, const cudaDeviceProp& properties, Tier cap) {
+  cudaFuncAttributes loaded;
+  check(cudaFuncGetAttributes(&loaded, detach_default_faults), "loading a kernel");
+  const bool capped = cap == Tier::kSm80;
+  const bool hopper = loaded.ptxVersion == 90 && properties.major == 9;
+  return {.tier = hopper && !capped ? Tier::kSm90a : Tier::kSm80,
+          .id = id,
+          .multiprocessors = properties.multiProcessorCount,
+          .capability = capped ? 80 : loaded.ptxVersion,
+          .shared_bytes =
+              capped ? kSm80SharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin),
+          .multiprocessor_shared_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor),
+          .l2_bytes = properties.l2CacheSize};
 }
 
 uint64_t* default_faults_address() {
@@ -87,9 +96,9 @@ bool register_kernel(const void* function, Tier tier) {
 }
 
 void enqueue(const Call& call, const void* function, const LaunchShape& shape, void** arguments) {
-  if (call.device.tier == Tier::kSm80 && shape.shared_bytes > kSm80SharedBytes) {
-    fail(Status::kInternalError, "an sm_80 kernel asked for %d bytes of shared memory",
-         shape.shared_bytes);
+  if (shape.shared_bytes > call.device.shared_bytes) {
+    fail(Status::kInternalError, "a kernel asked for %d bytes of shared memory, of %d",
+         shape.shared_bytes, call.device.shared_bytes);
   }
   cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {shape.grid,
@@ -98,12 +107,12 @@ void enqueue(const Call& call, const void* function, const LaunchShape& shape, v
                                as_stream(call.stream),
                                attributes,
                                0};
-  if (call.device.tier == Tier::kSm90a) {
+  if (call.device.has_dependent_launch()) {
     cudaLaunchAttribute& dependent = attributes[config.numAttrs++];
     dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     dependent.val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.most_shared && call.device.tier == Tier::kSm90a) {
+  if (shape.most_shared && call.device.has_dependent_launch()) {
     cudaLaunchAttribute& division = attributes[config.numAttrs++];
     division.id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     division.val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
@@ -139,12 +148,9 @@ Gpu open_gpu(int id, Tier cap) {
     fail(Status::kDeviceUnavailable, "%s has CUDA compute capability %d.%d; 8.0 is needed",
          properties.name, properties.major, properties.minor);
   }
-  const Tier best = kBuiltForHopper && properties.major == 9 && properties.minor == 0 ? Tier::kSm90a
-                                                                                      : Tier::kSm80;
-  const Device device = {
-      .tier = smaller(best, cap), .id = id, .multiprocessors = properties.multiProcessorCount};
-  const CurrentDevice current(device);
-  load_kernels(device.tier, static_cast<int>(properties.sharedMemPerBlockOptin));
+  const CurrentDevice current({.tier = Tier::kSm80, .id = id});
+  const Device device = describe_gpu(id, properties, cap);
+  load_kernels(device, static_cast<int>(properties.sharedMemPerBlockOptin));
   return {device, properties.name, default_faults_address()};
 }
 
