@@ -103,11 +103,22 @@ KvCache first_head(const Tensor& cache) {
 template <typename Byte>
 IndexCacheOf<Byte> index_cache(const Tensor& cache, ixa_index_format format, int dim) {
   if (!cache) return {};
-  const Format layout = index_format(format, dim);
-  const int width = layout.bytes();
-  const bool flat = cache.dims == 2 && cache.shape[1] % width == 0;
+  choice("index_format", format, std::size(kIndexFormatNames));
+  const bool quantised = cache.dtype() == DType::kFp8;
+  if (!quantised && format != IXA_INDEX_FORMAT_FP8) {
+    fail(Status::kInvalidArgument, "index_format: %s needs a cache of bytes",
+         kIndexFormatNames[format]);
+  }
+  const Format layout = quantised ? index_format(format, dim) : Format::of(cache.dtype(), dim);
+  const int width = layout.bytes() / cache.element_bytes;
+  const bool flat = quantised && cache.dims == 2 && cache.shape[1] % width == 0;
   const bool split = (cache.dims == 3 || (cache.dims == 4 && cache.shape[2] == 1)) &&
                      cache.shape[cache.dims - 1] == width;
+  if (!quantised && !split) {
+    fail(Status::kInvalidArgument,
+         "cache: expected shape [pages, P, %d] or [pages, P, 1, %d] for float keys, got %s", dim,
+         dim, cache.shape_text().c_str());
+  }
   if (!flat && !split) {
     fail(Status::kInvalidArgument,
          "cache: expected shape [pages, %d * P], [pages, P, %d] or [pages, P, 1, %d] for %s keys "
@@ -117,7 +128,7 @@ IndexCacheOf<Byte> index_cache(const Tensor& cache, ixa_index_format format, int
   const int64_t page_size =
       Size{"P", 1, kMaxContext}.fix("cache", flat ? cache.shape[1] / width : cache.shape[1]).value;
   cache.require_contiguous_rows();
-  if (split) require_contiguous_pages(cache, 1, width);
+  if (split) require_contiguous_pages(cache, 1, layout.bytes());
   return {cache.data,          cache.shape[0],       cache.stride[0], Divisor::of(page_size),
           layout.code_bytes(), layout.scale_bytes(), layout};
 }

@@ -28,6 +28,7 @@ KvCacheOf<Byte> kv_cache(const Tensor& cache, const char* format_name, ixa_cache
 // The first head of floats [pages, P, heads, dim] or [slots, heads, dim].
 KvCache first_head(const Tensor& cache);
 
+// Bytes in `format`, or floats [pages, P, dim], which have no scales.
 template <typename Byte>
 IndexCacheOf<Byte> index_cache(const Tensor& cache, ixa_index_format format, int dim);
 

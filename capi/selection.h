@@ -33,4 +33,10 @@ inline IntTable check_page_table(Signature& s, const DLTensor* table, const DLTe
   return s.optional("page_table", table, kInts, {B, Wp}).int_table();
 }
 
+inline Divisor page_size(int64_t value) {
+  require(value != 0,
+          "page_size: page_table needs it: the tokens in a page, or 1 for a table of slots");
+  return Divisor::of(bounded("page_size", value, 1, kMaxContext));
+}
+
 }  // namespace ixa::capi

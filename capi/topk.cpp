@@ -2,16 +2,9 @@
 
 #include "capi/operator.h"
 #include "capi/selection.h"
-#include "impl/ops/map_indices/params.h"
 
 namespace ixa::capi {
 namespace {
-
-Divisor page_size(int64_t value) {
-  require(value != 0,
-          "page_size: page_table needs it: the tokens in a page, or 1 for a table of slots");
-  return Divisor::of(bounded("page_size", value, 1, kMaxContext));
-}
 
 TopkParams check_topk(Signature& s, const ixa_topk_args& a) {
   Size R = Size::rows("R"), W = Size::context("W");
@@ -35,21 +28,7 @@ TopkParams check_topk(Signature& s, const ixa_topk_args& a) {
   return p;
 }
 
-MapIndicesParams check_map_indices(Signature& s, const ixa_map_indices_args& a) {
-  Size R = Size::rows("R"), k = Size::context("k");
-  MapIndicesParams p;
-  p.indices = s.required("indices", a.indices, kInts, {R, k}).int_table();
-  p.rows = R.value;
-  require(a.page_table != nullptr, "page_table: this argument is required");
-  p.map.table = check_page_table(s, a.page_table, a.row_requests, R);
-  p.map.page_size = page_size(a.page_size);
-  p.row_requests = s.optional("row_requests", a.row_requests, kInts, {R}).ints();
-  p.slots = s.required("slots", a.slots, kInt32, {R, k}).out_table<int32_t>();
-  return p;
-}
-
 }  // namespace
 }  // namespace ixa::capi
 
 IXA_DEFINE_OPERATOR(topk, IXA_OPERATOR_TOPK)
-IXA_DEFINE_OPERATOR(map_indices, IXA_OPERATOR_MAP_INDICES)
