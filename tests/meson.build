@@ -55,6 +55,7 @@ test_sources += files(
   'sparse_attention_test.cpp',
   'stores_test.cpp',
   'suite.cpp',
+  'support_test.cpp',
   'topk_test.cpp',
 )
 

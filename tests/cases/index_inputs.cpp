@@ -224,7 +224,7 @@ Faults IndexQuery::verify(const Outcome& outcome) const {
     }
   }
   check.finish();
-  require_close("weights", outcome[weights], expected_weights, kSumError);
+  if (weights) require_close("weights", outcome[weights], expected_weights, kSumError);
   return faults;
 }
 

@@ -52,12 +52,16 @@ Ints prefix_sums(const Ints& values) {
   return sums;
 }
 
+void require_if_passed(const char* name, const Tensor& got, const Ints& expected) {
+  if (got) require_integers(name, got, expected);
+}
+
 void require_saturated(const char* name, const Tensor& got, Ints sums, Faults& faults) {
   for (int64_t& sum : sums) {
     if (sum > kInt32Max && got) faults.add(kOp, IXA_FAULT_KIND_OVERFLOW, 0);
     sum = std::min(sum, kInt32Max);
   }
-  require_integers(name, got, sums);
+  require_if_passed(name, got, sums);
 }
 
 // `owners` holds the request of each row of the table, or -1.
@@ -176,19 +180,19 @@ Faults Metadata::verify(const Outcome& outcome) const {
   }
   if (output_rows(*this) >= 0 && first > rows) faults.add(kOp, IXA_FAULT_KIND_ROWS, 0);
 
-  require_integers("cache_lens", outcome[cache_lens], totals);
-  require_integers("row_lens", outcome[row_lens], lens);
-  require_integers("selected_lens", outcome[selected_lens], selected);
-  require_integers("row_requests", outcome[row_requests], owners);
-  require_integers("draft_context_lens", outcome[draft_context_lens], drafts);
+  require_if_passed("cache_lens", outcome[cache_lens], totals);
+  require_if_passed("row_lens", outcome[row_lens], lens);
+  require_if_passed("selected_lens", outcome[selected_lens], selected);
+  require_if_passed("row_requests", outcome[row_requests], owners);
+  require_if_passed("draft_context_lens", outcome[draft_context_lens], drafts);
   require_saturated("cu_cache_lens", outcome[cu_cache_lens], sums, faults);
   require_saturated("cu_selected_lens", outcome[cu_selected_lens], prefix_sums(selected), faults);
   require_saturated("row_starts", outcome[row_starts], starts, faults);
   if (!tables_per_row) owners = sequence(0, batch);
-  require_integers("token_table", outcome[token_table],
-                   expected_table(*this, token_table, 1, owners, requests, faults));
-  require_integers("page_table", outcome[page_table],
-                   expected_table(*this, page_table, page_size, owners, requests, faults));
+  require_if_passed("token_table", outcome[token_table],
+                    expected_table(*this, token_table, 1, owners, requests, faults));
+  require_if_passed("page_table", outcome[page_table],
+                    expected_table(*this, page_table, page_size, owners, requests, faults));
   return faults;
 }
 

@@ -86,9 +86,9 @@ Faults Selection::verify_winners(const Outcome& outcome, const Tensor& scores,
       if (values) std::memcpy(picked_scores.at(r, i), row.at(best[i]), size_of(row.type));
     }
   }
-  require_integers("indices", outcome[indices], picks);
-  require_integers("slots", outcome[slots], mapped);
-  require_same_bytes("values", outcome[values], picked_scores);
+  if (indices) require_integers("indices", outcome[indices], picks);
+  if (slots) require_integers("slots", outcome[slots], mapped);
+  if (values) require_same_bytes("values", outcome[values], picked_scores);
   Faults faults;
   for (const Faults& each : row_faults) faults.add(each);
   return faults;

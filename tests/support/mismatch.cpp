@@ -7,6 +7,10 @@
 namespace ixa_test {
 namespace {
 
+void require_present(const std::string& name, const Tensor& tensor) {
+  if (!tensor) fail(name, " is absent, so there is nothing to compare");
+}
+
 template <typename Values, typename Matches>
 void require_each(const char* name, const Tensor& tensor, const Values& got, const Values& expected,
                   const Matches& matches) {
@@ -44,20 +48,21 @@ bool is_close(double got, double expected, double tolerance) {
 }
 
 void require_integers(const char* name, const Tensor& got, const Ints& expected) {
-  if (!got) return;
+  require_present(name, got);
   require_each(name, got, got.integers(), expected, [](int64_t a, int64_t b) { return a == b; });
 }
 
 void require_close(const char* name, const Tensor& got, const Reals& expected, double relative,
                    double absolute) {
-  if (!got) return;
+  require_present(name, got);
   require_each(name, got, got.reals(), expected, [&](double a, double b) {
     return is_close(a, b, absolute + relative * std::abs(b));
   });
 }
 
 void require_same_bytes(const std::string& name, const Tensor& got, const Tensor& expected) {
-  if (!got) return;
+  require_present(name, got);
+  require_present("the expected " + name, expected);
   const Bytes a = got.bytes();
   const Bytes b = expected.bytes();
   if (a == b) return;

@@ -36,7 +36,7 @@ template <typename... Words>
   throw Mismatch(joined({words...}));
 }
 
-// Each of these names the first wrong element, and passes an absent tensor. Wherever a number is
+// Each of these names the first wrong element, and fails an absent tensor. Wherever a number is
 // compared, NaN matches only NaN, and an infinity only itself.
 bool is_close(double got, double expected, double tolerance);
 void require_integers(const char* name, const Tensor& got, const Ints& expected);
