@@ -26,6 +26,11 @@ endif
 
 have_cuda = add_languages('cuda', required: get_option('cuda'), native: false)
 if have_cuda
+  nvcc_version = meson.get_compiler('cuda').version()
+  if nvcc_version.version_compare('<12.8')
+    error(f'The CUDA kernels need nvcc 12.8 or later, but this is @nvcc_version@.',
+          'Put a newer one on PATH, or build for the CPU alone with -Dcuda=disabled.')
+  endif
   add_project_arguments('-DIXA_HAVE_CUDA', language: ['cpp', 'cuda'])
 endif
 

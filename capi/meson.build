@@ -31,7 +31,8 @@ indexattn_lib = shared_library(
   dependencies: [dlpack_dep, cpu_deps, cuda_deps],
   gnu_symbol_visibility: 'inlineshidden',
   link_language: 'cpp',
-  link_args: ['-Wl,--version-script=' + exports_map],
+  # nodelete: OpenMP's workers outlive a dlclose, and would run code that had been unmapped.
+  link_args: ['-Wl,--version-script=' + exports_map, '-Wl,-z,nodelete'],
   link_depends: exports_map,
   version: meson.project_version(),
   install: true,

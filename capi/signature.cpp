@@ -16,6 +16,8 @@ namespace {
 static_assert(kMaxContext == IXA_MAX_CONTEXT && kMaxHeads == IXA_MAX_HEADS &&
               kMaxHeadDim == IXA_MAX_HEAD_DIM);
 
+constexpr uintptr_t kFirstMappedAddress = 4096;
+
 std::string describe(const Dim& dim) {
   if (dim.size == nullptr) return "1";
   return dim.size->name + (dim.plus != 0 ? " + " + std::to_string(dim.plus) : "");
@@ -127,8 +129,9 @@ void Signature::check_place(const DLTensor& raw, Tensor& tensor, Place place) co
     fail(Status::kInvalidArgument, "%s: expected a tensor on device %s, got %s", tensor.name,
          describe(expected).c_str(), describe(raw.device).c_str());
   }
-  if (raw.data == nullptr && tensor.count != 0) {
-    fail(Status::kInvalidArgument, "%s: its data is NULL", tensor.name);
+  if (reinterpret_cast<uintptr_t>(raw.data) < kFirstMappedAddress && tensor.count != 0) {
+    fail(Status::kInvalidArgument, "%s: its data is NULL%s; pass a tensor that holds its elements",
+         tensor.name, raw.data != nullptr ? " plus an offset" : "");
   }
   if (must_be_pinned && tensor.count != 0) map_pinned(tensor);
 }

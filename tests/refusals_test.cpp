@@ -29,6 +29,8 @@ OPERATOR_TEST(RefusesBrokenDescriptions) {
   int64_t vast[] = {INT64_MAX, INT64_MAX, INT64_MAX, INT64_MAX};
   const DLDeviceType other = device.is_cuda() ? kDLCPU : kDLCUDA;
   refuse_each_tensor(placed, IXA_INVALID_ARGUMENT, [](DLTensor& t) { t.data = nullptr; });
+  refuse_each_tensor(placed, IXA_INVALID_ARGUMENT,
+                     [](DLTensor& t) { t.data = reinterpret_cast<void*>(256); });
   refuse_each_tensor(placed, IXA_INVALID_ARGUMENT, [](DLTensor& t) { t.shape = nullptr; });
   refuse_each_tensor(placed, IXA_INVALID_ARGUMENT, [](DLTensor& t) { t.ndim = 0; });
   refuse_each_tensor(placed, IXA_INVALID_ARGUMENT, [](DLTensor& t) { t.ndim = -1; });

@@ -50,6 +50,37 @@ int main(void) {
     shell(f"cc {STRICT} lanes.c -I{indexattn.get_include()} -o lanes && ./lanes")
 
 
+def test_a_host_survives_unloading_the_library_after_a_threaded_call(shell, tmp_path):
+    (tmp_path / "unload.c").write_text("""
+#include <dlfcn.h>
+#include <indexattn/indexattn.h>
+#include <unistd.h>
+#define FIND(name) ((__typeof__(&name))dlsym(library, #name))
+enum { kTokens = 4096, kWidth = 512 };
+static float latents[kTokens][kWidth], rows[kTokens][kWidth];
+static int32_t places[kTokens];
+int main(int count, char** arguments) {
+  void* library = dlopen(arguments[1], RTLD_NOW);
+  for (int t = 0; t < kTokens; ++t) latents[t][0] = places[t] = t;
+  int64_t shape[] = {kTokens, kWidth};
+  DLTensor latent = ixa_tensor(latents, ixa_cpu(), IXA_FLOAT32, 2, shape);
+  DLTensor cache = ixa_tensor(rows, ixa_cpu(), IXA_FLOAT32, 2, shape);
+  DLTensor slots = ixa_tensor(places, ixa_cpu(), IXA_INT32, 1, shape);
+  ixa_kv_store_args args = {sizeof args, .latent = &latent, .slots = &slots, .cache = &cache};
+  ixa_context* context;
+  if (FIND(ixa_context_create)(NULL, &context) || FIND(ixa_kv_store)(context, &args, NULL)) {
+    return 1;
+  }
+  FIND(ixa_context_destroy)(context);
+  dlclose(library);
+  usleep(100000); /* OpenMP's idle workers are spinning. */
+  return rows[7][0] != 7;
+}
+""")
+    shell(f"cc unload.c -I{indexattn.get_include()} -ldl -o unload")
+    shell(f"./unload {indexattn.library_path()}", OMP_NUM_THREADS=2, OMP_WAIT_POLICY="active")
+
+
 @pytest.mark.usefixtures("gpu")
 def test_the_layer_replays_in_a_graph(shell, installed):
     shell("nvcc layer_graph.c $(pkg-config --cflags --libs indexattn) -o graph", **installed)
