@@ -13,6 +13,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 HEADERS = ROOT / "capi/include/indexattn"
 NOTICE = "Generated from the C headers by `./dev generate`. Do not edit."
+# The fields whose zero, which C must keep, is a poor default.
+DEFAULTS = {"eps": "1e-6"}
 
 _COMMENT = r"/\*\*((?:(?!\*/).)*)\*/\s*"
 
@@ -103,6 +105,12 @@ def _one_line(comment: str) -> str:
 
 def _source() -> str:
     return "".join(path.read_text() for path in sorted(HEADERS.glob("*.h")))
+
+
+def read_glossary() -> dict[str, str]:
+    """The sizes, terms and kinds of element that the tables in core.h's first comment define."""
+    conventions = (HEADERS / "core.h").read_text().partition("*/")[0]
+    return dict(re.findall(r"^ \*   (\w+)  +(.+)$", conventions, re.MULTILINE))
 
 
 def read_choices() -> dict[str, Choice]:

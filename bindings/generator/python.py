@@ -1,15 +1,16 @@
 """Writes the SWIG interface of the operators, and their type stubs."""
 
+import re
 import textwrap
 from typing import NamedTuple
 
-from .headers import NOTICE, Field, Kind, Operator
+from .headers import DEFAULTS, NOTICE, Field, Kind, Operator, read_glossary
 
 _IMPORTS = """\
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from ._frameworks import Stream, Tensor
+from ._protocols import Stream, Tensor
 """
 
 
@@ -24,7 +25,6 @@ def _optional(name: str, annotation: str, doc: str) -> Parameter:
     return Parameter(name, f"{annotation} | None", "None", doc)
 
 
-_DEFAULTS = {"eps": "1e-6"}
 _SCALARS = {Kind.INTEGER: ("int", "0"), Kind.REAL: ("float", "0.0"), Kind.FLAG: ("bool", "False")}
 _SELECTOR = _optional("outputs", "str | Sequence[str]", "The outputs to allocate and return.")
 # Sizes that only an output has, and so no input can give.
@@ -45,7 +45,7 @@ _WITHOUT_SCRATCH = (
     "map_indices",
 )
 _LAUNCH = [
-    _optional("workspace", "Tensor", "[n] bytes. Scratch, by default allocated for this call."),
+    _optional("workspace", "Tensor", "Flat bytes. Scratch, by default allocated for this call."),
     _optional("faults", "Tensor", "[2] int64. The fault record; see check_faults."),
     _optional("stream", "Stream", "The CUDA stream, by default the framework's current one."),
 ]
@@ -54,7 +54,7 @@ _LAUNCH = [
 def _parameter(field: Field) -> Parameter:
     if field.kind in _SCALARS:
         annotation, default = _SCALARS[field.kind]
-        default = _DEFAULTS.get(field.name, default)
+        default = DEFAULTS.get(field.name, default)
     elif field.choice:
         names = ", ".join(f'"{option.name}"' for option in field.choice.options)
         annotation = f"Literal[{names}]"
@@ -75,6 +75,19 @@ def _allocation_parameters(operator: Operator) -> list[Parameter]:
     return [_SELECTOR, *_OUTPUT_SIZES.get(operator.name, [])]
 
 
+def _glossary(operator: Operator) -> str:
+    """Defines the operator's words. In prose a letter may mean something else, so shapes decide."""
+    text = " ".join(field.doc for field in operator.fields)
+    shapes = " ".join(re.findall(r"(?<!\w)\[(.*?)\]", text) + re.findall(r"\bP\b", text))
+    letters = re.findall(r"[A-Za-z_]+", shapes)
+    rows = [
+        f"    {name}: {meaning}"
+        for name, meaning in read_glossary().items()
+        if name in letters or (len(name) > 2 and re.search(rf"\b{name}s?\b", text))
+    ]
+    return "Terms:\n" + "\n".join(rows)
+
+
 def _heading(operator: Operator) -> str:
     """The keyword function's signature and docstring."""
     parameters = [*map(_parameter, operator.fields), *_allocation_parameters(operator), *_LAUNCH]
@@ -88,7 +101,8 @@ def _heading(operator: Operator) -> str:
         for p in parameters
     )
     returns = "Returns:\n    The outputs that were passed or allocated: one, or a tuple of several."
-    doc = textwrap.indent(f'"""{operator.doc}\n\nArgs:\n{described}\n\n{returns}\n"""\n', " " * 4)
+    sections = "\n\n".join([operator.doc, f"Args:\n{described}", returns, _glossary(operator)])
+    doc = textwrap.indent(f'"""{sections}\n"""\n', " " * 4)
     return f"def {operator.name}(\n{''.join(declared)}) -> Any:\n{doc}"
 
 
@@ -116,7 +130,7 @@ def _conversion(field: Field) -> str:
     if field.kind in (Kind.INPUTS, Kind.OUTPUTS):
         arguments += f", args.{field.name}_count"
     if field.kind in (Kind.INTEGER, Kind.REAL):
-        none_is_zero = field.optional and field.name not in _DEFAULTS
+        none_is_zero = field.optional and field.name not in DEFAULTS
         arguments += ", Need::kOptional" if none_is_zero else ", Need::kRequired"
     return f"  args.{field.name} = call.{field.kind.name.lower()}({arguments});\n"
 
@@ -127,11 +141,11 @@ def _native_function(operator: Operator) -> str:
     parameters = ", ".join(f"PyObject* {parameter}" for parameter in _native_names(operator))
     return (
         f"PyObject* call_{name}({parameters}) {{\n"
-        f'  Call call("{name}", Scratch::{scratch}, stream);\n'
+        f'  Call call("{name}", Scratch::{scratch}, workspace, stream);\n'
         f"  ixa_{name}_args args{{}};\n"
         f"  args.struct_size = sizeof args;\n"
         f"{''.join(map(_conversion, operator.fields))}"
-        f"  return call.run(args, ixa_{name}, ixa_{name}_workspace, workspace, faults);\n}}\n"
+        f"  return call.run(args, ixa_{name}, ixa_{name}_workspace, faults);\n}}\n"
     )
 
 

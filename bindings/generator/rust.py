@@ -3,7 +3,7 @@
 import re
 import textwrap
 
-from .headers import NOTICE, Choice, Field, Kind, Operator, read_choices
+from .headers import DEFAULTS, NOTICE, Choice, Field, Kind, Operator, read_choices
 
 _PRELUDE = f"""\
 //! One builder for each operator. Pass it to `Context::run` or `Scope::run`.
@@ -96,11 +96,16 @@ def _builder(operator: Operator) -> str:
     lists = [field for field in operator.fields if field.kind in _LISTS]
     storage = "".join(f"{field.name}: Vec<{_LISTS[field.kind]}>,\n" for field in lists)
     empty_lists = "".join(f"{field.name}: Vec::new(), " for field in lists)
+    defaults = "".join(
+        f"builder.args.{field.name} = {DEFAULTS[field.name]};\n"
+        for field in operator.fields
+        if field.optional and field.name in DEFAULTS
+    )
     new_doc = _doc("\n\n".join(f"`{field.name}`: {field.doc}" for field in required))
     new = (
         f"{new_doc}pub fn new({', '.join(map(_parameter, required))}) -> Self {{\n"
         f"let mut builder = Self {{ args: sized!({c_name}_args), {empty_lists}"
-        f"_tensors: PhantomData }};\n"
+        f"_tensors: PhantomData }};\n{defaults}"
         f"{''.join(_assignment('builder', field) for field in required)}builder\n}}\n"
     )
     methods = "\n".join([new, *(_setter(field) for field in operator.fields if field.optional)])

@@ -36,7 +36,13 @@ packaged_library = custom_target(
 extension = python.extension_module(
   '_operators',
   swig_output[0],
-  files('native/call.cpp', 'native/object.cpp', 'native/runtime.cpp', 'native/tensor.cpp'),
+  files(
+    'native/call.cpp',
+    'native/object.cpp',
+    'native/runtime.cpp',
+    'native/tensor.cpp',
+    'native/torch_rules.cpp',
+  ),
   include_directories: 'native',
   dependencies: [indexattn_dep, dependency('dl')],
   cpp_args: ['-Wno-missing-field-initializers', '-Wno-unused-parameter'],

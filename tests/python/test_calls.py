@@ -3,9 +3,11 @@
 import gc
 import inspect
 import math
+import re
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -172,6 +174,33 @@ def test_a_size_that_is_no_integer_is_named(k):
         indexattn.topk(np.ones((1, 4), np.float32), k=k)
 
 
+@pytest.mark.parametrize(
+    ("name", "limit", "call"),
+    [
+        ("k", "CONTEXT", lambda size: indexattn.topk(SCORES, k=size)),
+        ("rows", "ROWS", lambda size: indexattn.batch_metadata(np.int32([1]), rows=size)),
+        (
+            "draft_tokens",
+            "ROWS",
+            lambda size: indexattn.batch_metadata(np.int32([1, 1]), draft_tokens=size // 2),
+        ),
+        (
+            "value_dim",
+            "HEAD_DIM",
+            lambda size: indexattn.sparse_attention(
+                SCORES[None], cache=SCORES, slots=np.int32([[0]]), scale=1, value_dim=size
+            ),
+        ),
+    ],
+)
+def test_a_size_past_its_limit_is_refused_before_it_is_allocated(name, limit, call, monkeypatch):
+    core = Path(indexattn.get_include(), "indexattn/core.h").read_text()
+    most = int(re.search(rf"#define IXA_MAX_{limit} (\d+)", core)[1])
+    monkeypatch.setattr(np, "empty", lambda *_: pytest.fail("an output was allocated"))
+    with pytest.raises(ValueError, match=f"{name} = {most + 1} is past the limit of {most}$"):
+        call(most + 1)
+
+
 def test_eps_of_none_is_not_taken_for_zero():
     with pytest.raises(TypeError, match="index_key: eps"):
         indexattn.index_key(np.ones((1, 4), np.float32), gamma=np.ones(4, np.float32), eps=None)
@@ -246,6 +275,20 @@ def test_signatures_and_docstrings_come_from_the_headers():
     parameters = list(inspect.signature(indexattn.topk).parameters.values())
     assert all(parameter.kind is parameter.KEYWORD_ONLY for parameter in parameters[1:])
     assert "scores: [R, W] float." in indexattn.topk.__doc__
+
+
+@pytest.mark.parametrize("name", indexattn.operators.__all__)
+def test_help_defines_every_letter_of_its_shapes(name):
+    arguments, _, terms = inspect.getdoc(getattr(indexattn, name)).partition("\nTerms:\n")
+    shapes = " ".join(re.findall(r": (?:Optional )?\[(.*?)\]", arguments))
+    letters = set(re.findall(r"(?<![A-Za-z_])([A-Z][a-z]*|[a-z])\b", shapes))
+    assert letters
+    assert letters <= set(re.findall(r"^    (\w+): \w", terms, re.MULTILINE))
+
+
+def test_help_says_how_a_caches_dimensions_are_read():
+    for function in (indexattn.kv_store, indexattn.sparse_attention):
+        assert "[slots, 2, width] is pages of 2, not two" in " ".join(function.__doc__.split())
 
 
 def test_calls_leak_neither_references_nor_memory(put):

@@ -44,6 +44,16 @@ def test_info_follows_the_settings():
     assert indexattn.info() == best
 
 
+def test_a_new_thread_follows_torchs_thread_count():
+    pytest.importorskip("torch")
+    program = """
+import threading, torch, indexattn
+torch.set_num_threads(3)
+threading.Thread(target=lambda: print(indexattn.info().processors)).start()
+"""
+    assert run_python("-c", program, OMP_NUM_THREADS="5") == "3\n"
+
+
 def test_a_cap_below_amx_asks_for_no_permission():
     if indexattn.info().tier != "amx":
         pytest.skip("there is no AMX")

@@ -93,6 +93,60 @@ def test_jax_inputs_need_a_stream_and_outputs(default_stream):
         indexattn.topk(scores, k=1, stream=stream)
 
 
+@pytest.mark.parametrize("framework", ["jax", "cupy", "torch"])
+def test_a_temporary_outlives_a_kernel_that_waits_on_another_stream(torch, framework):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module = pytest.importorskip(framework)
+    if framework == "jax" and module.default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA")
+    arrays = module.numpy if framework == "jax" else module
+    best, side = torch.zeros(1, 1, dtype=torch.int32, device="cuda"), torch.cuda.Stream()
+    with torch.device("cuda"):
+        peak = arrays.asarray(np.float32(np.arange(4096) == 7)[None])
+    for _ in range(20):
+        scores = peak * 2
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(BUSY_CYCLES)
+        indexattn.topk(scores, k=1, indices=best, stream=side)
+        del scores
+        reusers = [peak * 0 for _ in range(4)]
+        side.synchronize()
+        assert best.item() == 7
+        del reusers
+
+
+def test_a_process_may_end_while_temporaries_are_held(torch):
+    program = """
+import torch, indexattn
+side = torch.cuda.Stream()
+for _ in range(100):
+    indexattn.topk(torch.ones(1, 3, device="cuda"), k=1, stream=side)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("default_stream", [False, True])
+def test_cupy_allocates_on_a_given_stream_without_a_warning(default_stream):
+    cupy = pytest.importorskip("cupy")
+    scores = cupy.arange(WIDTH, dtype="float32")[None]
+    cupy.cuda.Device().synchronize()
+    stream = cupy.cuda.Stream(null=default_stream, non_blocking=not default_stream)
+    best = indexattn.topk(scores, k=1, stream=stream.ptr)
+    stream.synchronize()
+    assert best.item() == WIDTH - 1
+
+
+def test_a_pinned_cache_is_stored_to_and_gathered_from_by_the_gpu(torch):
+    cache, slots = torch.zeros(4, 8).pin_memory(), torch.tensor([2], device="cuda")
+    indexattn.kv_store(torch.ones(1, 8, device="cuda"), slots=slots, cache=cache)
+    (rows,) = indexattn.gather_rows(slots, sources=[cache])
+    assert rows.is_cuda
+    assert rows.tolist() == [[1] * 8]
+    assert cache.sum(1).tolist() == [0, 0, 8, 0]
+
+
 def test_a_tensor_on_another_device_is_named(torch):
     with pytest.raises(ValueError, match="topk: row_lens"):
         indexattn.topk(torch.ones(1, 3, device="cuda"), k=1, row_lens=torch.tensor([1]))

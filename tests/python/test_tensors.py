@@ -75,6 +75,15 @@ def test_an_input_with_strided_rows_is_copied(put):
     assert indexattn.topk(transposed, k=1).tolist() == [[1], [0]]
 
 
+@pytest.mark.parametrize("framework", ["numpy", "cupy"])
+def test_a_reversed_view_is_an_input(framework, request):
+    if framework == "cupy":
+        request.getfixturevalue("gpu")
+    scores = pytest.importorskip(framework).array([[1, 3, 2, 0], [5, 1, 0, 0]], "float32")
+    assert indexattn.topk(scores[::-1], k=1).tolist() == [[0], [1]]
+    assert indexattn.topk(scores[:, ::-1], k=1).tolist() == [[2], [3]]
+
+
 def test_an_output_with_strided_rows_is_refused_rather_than_copied(put):
     key = put(np.ones((2, 4), np.float32))
     with pytest.raises(ValueError, match="index_key: out"):
@@ -126,8 +135,9 @@ def test_a_parameter_is_an_input(device):
     torch = pytest.importorskip("torch")
     gamma = torch.nn.Parameter(torch.full((2,), 3.0, device=device))
     out = indexattn.index_key(torch.tensor([[0.0, 2.0]], device=device), gamma=gamma)
-    assert not out.requires_grad
     torch.testing.assert_close(out.cpu(), torch.tensor([[-3.0, 3.0]]))
+    with torch.no_grad():
+        assert not indexattn.index_key(out, gamma=gamma).requires_grad
 
 
 def test_a_torch_without_the_exchange_api_works(device):

@@ -6,6 +6,8 @@ none is, the main output is allocated in the inputs' framework; `outputs=` names
 
 from ._prefill import PrefillPath as PrefillPath
 from ._prefill import prefill_path as prefill_path
+from ._protocols import Stream as Stream
+from ._protocols import Tensor as Tensor
 from ._runtime import FaultError as FaultError
 from ._runtime import Info as Info
 from ._runtime import __version__ as __version__

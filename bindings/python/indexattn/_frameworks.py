@@ -6,15 +6,15 @@ is imported: whoever passes a torch tensor has imported torch.
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 Tensor: TypeAlias = Any
-"""Anything with __dlpack__."""
-Stream: TypeAlias = Any
-"""A cudaStream_t as an int, or a stream object of torch, CuPy or cuda-python."""
+"""A tensor whose framework's own methods are used. Public signatures have _protocols.Tensor."""
 Exported: TypeAlias = tuple[object, int]
 """A DLPack capsule, and the type code to put in place of its own, or -1."""
 
@@ -32,10 +32,6 @@ def _capsule(tensor: Tensor, stream: int | None) -> Exported:
         return tensor.__dlpack__(stream=stream), -1
 
 
-def _on_gpu(tensor: Tensor) -> bool:
-    return tensor.__dlpack_device__()[0] in (CUDA, _CUDA_MANAGED)
-
-
 def _numpy_dtype(dtype: Any) -> Any:
     """Names mean the same in every library, but NumPy has fp8 only with ml_dtypes."""
     name = str(dtype).rpartition(".")[2]
@@ -51,8 +47,11 @@ def _numpy_dtype(dtype: Any) -> Any:
 class Framework:
     """Any DLPack producer. On the CPU, NumPy allocates for it."""
 
+    def on_gpu(self, tensor: Tensor) -> bool:
+        return tensor.__dlpack_device__()[0] in (CUDA, _CUDA_MANAGED)
+
     def export(self, tensor: Tensor, written: bool, stream: int | None) -> Exported:
-        if not _on_gpu(tensor):
+        if not self.on_gpu(tensor):
             return _capsule(tensor, None)
         if stream is None:
             raise ValueError("its library has no current stream, so the call needs stream=")
@@ -61,10 +60,10 @@ class Framework:
 
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor | None:
         """A new tensor on the device of `like`, if this library can give a writable one."""
-        return None if _on_gpu(like) else np.empty(shape, _numpy_dtype(dtype))
+        return None if self.on_gpu(like) else np.empty(shape, _numpy_dtype(dtype))
 
     def compact(self, tensor: Tensor) -> Tensor | None:
-        return None if _on_gpu(tensor) else np.ascontiguousarray(np.from_dlpack(tensor))
+        return None if self.on_gpu(tensor) else np.ascontiguousarray(np.from_dlpack(tensor))
 
     def clear(self, tensor: Tensor) -> None:
         tensor[...] = 0
@@ -100,13 +99,27 @@ class _NumPy(Framework):
 
 
 class _Jax(Framework):
+    def on_gpu(self, tensor: Tensor) -> bool:
+        return not self._is_traced(tensor) and super().on_gpu(tensor)
+
+    def _is_traced(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, sys.modules["jax"].core.Tracer)
+
     def export(self, tensor: Tensor, written: bool, stream: int | None) -> Exported:
+        if self._is_traced(tensor):
+            raise ValueError(
+                "it has no data under jax.jit, vmap or grad; make the call inside"
+                " jax.experimental.buffer_callback"
+            )
         if written:
             raise ValueError("it is written, but JAX arrays are read-only")
         return super().export(tensor, written, stream)
 
 
 class _Torch(Framework):
+    def on_gpu(self, tensor: Tensor) -> bool:
+        return bool(tensor.is_cuda)
+
     def export(self, tensor: Tensor, written: bool, stream: int | None) -> Exported:
         if is_lazy_view(tensor):
             if written:
@@ -143,8 +156,24 @@ class _Torch(Framework):
         return scope
 
 
+@dataclass(frozen=True)
+class _StreamHandle:
+    """A cudaStream_t in CUDA's stream protocol."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
 class _CuPy(Framework):
     def export(self, tensor: Tensor, written: bool, stream: int | None) -> Exported:
+        # CuPy exports a negative stride as a vast one.
+        if any(step < 0 and n > 1 for step, n in zip(tensor.strides, tensor.shape, strict=True)):
+            if written:
+                raise ValueError("it is written, but CuPy cannot export a reversed view; copy it")
+            with self.on_stream(tensor, stream):
+                tensor = self.compact(tensor)
         return _capsule(tensor, _NO_SYNC)
 
     def empty(self, like: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor | None:
@@ -159,11 +188,18 @@ class _CuPy(Framework):
         return int(sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
 
     def on_stream(self, like: Tensor, stream: int | None) -> AbstractContextManager[Any]:
-        if stream is None:
-            return contextlib.nullcontext()
+        return contextlib.nullcontext() if stream is None else self._on_external(like, stream)
+
+    @contextlib.contextmanager
+    def _on_external(self, like: Tensor, stream: int) -> Iterator[None]:
         cuda = sys.modules["cupy"].cuda
-        scope: AbstractContextManager[Any] = cuda.ExternalStream(stream, like.device.id)
-        return scope
+        wrapped = (
+            cuda.Stream.from_external(_StreamHandle(stream))
+            if hasattr(cuda.Stream, "from_external")  # From CuPy 14.
+            else cuda.ExternalStream(stream)
+        )
+        with like.device, wrapped:  # It becomes the stream of the current device.
+            yield
 
 
 TORCH = _Torch()
@@ -182,9 +218,17 @@ def framework_of(tensor: Tensor) -> Framework:
     return _OTHER
 
 
+def is_torch(tensor: Tensor) -> bool:
+    return framework_of(tensor) is TORCH
+
+
+def on_gpu(tensor: Tensor) -> bool:
+    return framework_of(tensor).on_gpu(tensor)
+
+
 def is_lazy_view(tensor: Tensor) -> bool:
     """Whether torch has yet to apply a sign to the tensor's bytes, which DLPack cannot say."""
-    return framework_of(tensor) is TORCH and bool(tensor.is_neg() or tensor.is_conj())
+    return is_torch(tensor) and bool(tensor.is_neg() or tensor.is_conj())
 
 
 def require_tensor(label: str, value: object) -> None:
@@ -219,6 +263,11 @@ def current_stream(tensor: Tensor) -> int:
     return framework_of(tensor).current_stream(tensor.__dlpack_device__()[1])
 
 
+def is_current_stream(tensor: Tensor, stream: int) -> bool:
+    """False for a library that has no current stream."""
+    return framework_of(tensor) in (TORCH, _CUPY) and current_stream(tensor) == stream
+
+
 def ambient_stream(gpu: int) -> int:
     """The current stream of whichever library is using the GPU."""
     torch = sys.modules.get("torch")
@@ -226,7 +275,7 @@ def ambient_stream(gpu: int) -> int:
     return stream or (_CUPY.current_stream(gpu) if sys.modules.get("cupy") else 0)
 
 
-def stream_handle(operation: str, stream: Stream) -> int:
+def stream_handle(operation: str, stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))

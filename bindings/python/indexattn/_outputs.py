@@ -16,6 +16,9 @@ Layouts: TypeAlias = dict[str, tuple[tuple[str, ...], str, bool]]
 _NAMED_DTYPES = {"int32": "int32", "float32": "float32", "fp8": "float8_e4m3fn"}
 _SIZE_KEYWORDS = ("rows", "width")
 _SCALE_BYTES = 4
+# The library's limits, checked here too so that a call past one allocates nothing.
+_MAX_ROWS, _MAX_CONTEXT, _MAX_HEAD_DIM = 2**31 - 1, 2**30, 1024
+_LIMITS = {"k": _MAX_CONTEXT, "width": _MAX_CONTEXT, "value_dim": _MAX_HEAD_DIM}
 
 
 def _shape_of(label: str, tensor: Tensor) -> tuple[int, ...]:
@@ -46,9 +49,13 @@ class _Sizes:
         value = self.arguments[name]
         if not _is_integer(value):
             raise TypeError(f"{self.operation}: {name} must be an integer, got {type(value)}")
-        if not 0 <= value < 2**31:
-            raise ValueError(f"{self.operation}: {name} must be from 0 to 2**31 - 1, got {value}")
-        size: int = value
+        if value < 0:
+            raise ValueError(f"{self.operation}: {name} must be at least 0, got {value}")
+        return self.within(name, value, _LIMITS.get(name, _MAX_ROWS))
+
+    def within(self, name: str, size: int, limit: int) -> int:
+        if size > limit:
+            raise ValueError(f"{self.operation}: {name} = {size} is past the limit of {limit}")
         return size
 
     def optional_scalar(self, name: str) -> int:
@@ -87,7 +94,8 @@ def _metadata_rows(sizes: _Sizes) -> int:
         return sizes.scalar("rows")
     if sizes.given("extend_lens"):
         raise ValueError("batch_metadata: with extend_lens, allocating outputs needs rows=")
-    return sizes.of("B") * max(sizes.optional_scalar("draft_tokens"), 1)
+    rows = sizes.of("B") * max(sizes.optional_scalar("draft_tokens"), 1)
+    return sizes.within("B * draft_tokens", rows, _MAX_ROWS)
 
 
 def _table_width(sizes: _Sizes) -> int:
@@ -155,13 +163,15 @@ def _new_output(sizes: _Sizes, name: str) -> Tensor:
 
 
 def _new_gathered(sizes: _Sizes) -> list[Tensor]:
-    sources = sizes.arguments["sources"]
+    indices, sources = sizes.arguments["indices"], sizes.arguments["sources"]
     if not isinstance(sources, (list, tuple)):
         raise TypeError(f"gather_rows: sources must be a list or tuple, got {type(sources)}")
     outputs = []
     for source in sources:
         shape = [sizes.of("M"), *_shape_of("gather_rows: sources", source)[1:]]
-        outputs.append(_new_tensor(sizes, "outputs", source, shape, source.dtype))
+        is_pinned = _frameworks.on_gpu(indices) and not _frameworks.on_gpu(source)
+        like = indices if is_pinned else source
+        outputs.append(_new_tensor(sizes, "outputs", like, shape, source.dtype))
     return outputs
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _frameworks, _operators
-from ._frameworks import Stream, Tensor
+from ._protocols import Stream, Tensor
 
 __version__ = _operators.ixa_version()
 
@@ -86,7 +86,11 @@ def check_faults(faults: Tensor | None = None, *, stream: Stream | None = None) 
         for gpu in gpus:
             waited = _frameworks.ambient_stream(gpu) if handle is None else handle
             _operators.check_gpu_faults(gpu, waited)
-        return
+    else:
+        _check_record(faults, handle)
+
+
+def _check_record(faults: _frameworks.Tensor, handle: int | None) -> None:
     if tuple(getattr(faults, "shape", ())) != (2,) or not str(faults.dtype).endswith("int64"):
         raise TypeError("check_faults: faults must be an int64 tensor of shape [2]")
     framework = _frameworks.framework_of(faults)

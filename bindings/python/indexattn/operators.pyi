@@ -2,8 +2,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from ._frameworks import Stream, Tensor
 from ._outputs import Layouts
+from ._protocols import Stream, Tensor
 
 __all__ = [
     "batch_metadata",
@@ -50,12 +50,22 @@ def kv_store(
             stride, so [slots, 2, width] is pages of 2, not two heads. It may lie in pinned host
             memory.
         outputs: The outputs to allocate and return.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        bytes: uint8, int8 or float8_e4m3fn
+        T: new tokens
+        Dv: the numbers in a value or a latent
+        Dr: the numbers of a key that RoPE has turned, where they are kept apart
+        P: the tokens in a page
+        slot: a token's place in a cache: page * P + offset
     """
 
 def sparse_attention(
@@ -121,12 +131,25 @@ def sparse_attention(
             [slots] in place of [pages, P]. Excludes extra_cache.
         extra_cache_format: Optional. The layout of extra_cache, if it is bytes.
         outputs: The outputs to allocate and return.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        bytes: uint8, int8 or float8_e4m3fn
+        R: query rows
+        H: attention heads
+        Hkv: key and value heads
+        D: the numbers in a query or a key
+        Dr: the numbers of a key that RoPE has turned, where they are kept apart
+        k: the keys that a row selects
+        P: the tokens in a page
+        slot: a token's place in a cache: page * P + offset
     """
 
 def extend_attention(
@@ -196,12 +219,28 @@ def extend_attention(
         out: [T, H, Dv] float, as query.
         lse: Optional [T, H] float32.
         outputs: The outputs to allocate and return.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        bytes: uint8, int8 or float8_e4m3fn
+        B: requests
+        T: new tokens
+        H: attention heads
+        Hkv: key and value heads
+        D: the numbers in a query or a key
+        Dv: the numbers in a value or a latent
+        n: the draft tokens of a request
+        N: the rows of a pool: of req_to_token, of flat keys, or of a source
+        C: the positions that a row of req_to_token has room for
+        position: a token's number within its request, from 0
+        slot: a token's place in a cache: page * P + offset
     """
 
 def merge_attention(
@@ -226,12 +265,19 @@ def merge_attention(
         out: [R, H, Dv] float, as outs.
         lse: Optional [R, H] float32.
         outputs: The outputs to allocate and return.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        R: query rows
+        H: attention heads
+        Dv: the numbers in a value or a latent
+        S: the parts that are merged
     """
 
 def index_key(
@@ -262,7 +308,8 @@ def index_key(
         gamma: Optional [D] float. LayerNorm's weight; without it there is no norm.
         beta: Optional [D] float. LayerNorm's bias.
         eps: Optional. Added to LayerNorm's biased variance. Set it whenever gamma is: the models
-            use 1e-6, which is the default in Python only, and with 0 a constant key gives NaN.
+            use 1e-6, which is the default in Python and Rust. C's is 0, with which a constant key
+            gives NaN.
         cos_sin: Optional [max_position, 2r] float. r cosines, then r sines; without it there is no
             RoPE.
         positions: Optional [T] int. Rows of cos_sin; a negative one skips the store and gives zeros
@@ -275,12 +322,22 @@ def index_key(
         out: Optional [T, D] float, as key.
         cache: Optional [pages, (D + 4) * P] bytes. The index cache, updated at slots.
         outputs: The outputs to allocate and return.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        bytes: uint8, int8 or float8_e4m3fn
+        T: new tokens
+        D: the numbers in a query or a key
+        r: the pairs of numbers that RoPE turns
+        P: the tokens in a page
+        slot: a token's place in a cache: page * P + offset
     """
 
 def index_query(
@@ -319,12 +376,21 @@ def index_query(
         out: Optional [R, Hi, D] float, as query.
         weights: Optional [R, Hi] float32. head_weights * weight_scale * s.
         outputs: The outputs to allocate and return.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        fp8: float8_e4m3fn, or uint8 holding its bits
+        R: query rows
+        Hi: index heads
+        D: the numbers in a query or a key
+        r: the pairs of numbers that RoPE turns
     """
 
 def index_scores(
@@ -372,12 +438,27 @@ def index_scores(
         scores: [R, W] float32.
         outputs: The outputs to allocate and return.
         width: W of allocated scores, by default every key.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        fp8: float8_e4m3fn, or uint8 holding its bits
+        bytes: uint8, int8 or float8_e4m3fn
+        B: requests
+        R: query rows
+        Hi: index heads
+        D: the numbers in a query or a key
+        P: the tokens in a page
+        N: the rows of a pool: of req_to_token, of flat keys, or of a source
+        W: the columns of scores or of a token table, one for each position
+        Wp: the columns of a page table, one for each page
+        position: a token's number within its request, from 0
     """
 
 def index_select(
@@ -430,12 +511,28 @@ def index_select(
         slots: Optional [R, k] int32. The winners mapped through page_table or offsets, then -1.
         values: Optional [R, k] float32. The winners' scores, then -inf.
         outputs: The outputs to allocate and return.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        fp8: float8_e4m3fn, or uint8 holding its bits
+        bytes: uint8, int8 or float8_e4m3fn
+        B: requests
+        R: query rows
+        Hi: index heads
+        D: the numbers in a query or a key
+        k: the keys that a row selects
+        P: the tokens in a page
+        N: the rows of a pool: of req_to_token, of flat keys, or of a source
+        Wp: the columns of a page table, one for each page
+        position: a token's number within its request, from 0
+        slot: a token's place in a cache: page * P + offset
     """
 
 def batch_metadata(
@@ -505,12 +602,25 @@ def batch_metadata(
         outputs: The outputs to allocate and return.
         rows: R of allocated outputs, which extend_lens needs.
         width: The positions that allocated tables cover, by default C.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        B: requests
+        R: query rows
+        n: the draft tokens of a request
+        P: the tokens in a page
+        N: the rows of a pool: of req_to_token, of flat keys, or of a source
+        C: the positions that a row of req_to_token has room for
+        W: the columns of scores or of a token table, one for each position
+        Wp: the columns of a page table, one for each page
+        position: a token's number within its request, from 0
+        slot: a token's place in a cache: page * P + offset
     """
 
 def gather_rows(
@@ -530,12 +640,17 @@ def gather_rows(
         sources: [N, ...] any. 1 to 8 tensors, each with its own N, dtype and trailing shape. They
             may lie in pinned host memory.
         outputs: [M, ...] any. One for each source, with its dtype and trailing shape.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        N: the rows of a pool: of req_to_token, of flat keys, or of a source
+        M: gathered rows
     """
 
 def topk(
@@ -586,12 +701,24 @@ def topk(
         slots: Optional [R, k] int32. The winners mapped through page_table or offsets, then -1.
         values: Optional [R, k] float, as scores. The winners' scores, then -inf.
         outputs: The outputs to allocate and return.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        B: requests
+        R: query rows
+        k: the keys that a row selects
+        P: the tokens in a page
+        W: the columns of scores or of a token table, one for each position
+        Wp: the columns of a page table, one for each page
+        position: a token's number within its request, from 0
+        slot: a token's place in a cache: page * P + offset
     """
 
 def map_indices(
@@ -616,10 +743,19 @@ def map_indices(
             -1.
         slots: [R, k] int32. page_table[request, i / P] * P + i % P for each index i.
         outputs: The outputs to allocate and return.
-        workspace: [n] bytes. Scratch, by default allocated for this call.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        B: requests
+        R: query rows
+        k: the keys that a row selects
+        P: the tokens in a page
+        Wp: the columns of a page table, one for each page
+        position: a token's number within its request, from 0
     """

@@ -2,20 +2,24 @@
 
 `indexattn.torch.topk` takes what `indexattn.topk` takes, except `stream`. It allocates outputs in
 traceable Python, then calls `torch.ops.indexattn.topk`, which writes to them and returns nothing.
-The operators have no gradients.
+The operators have no gradients, and a backward pass through one raises.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 
 from . import operators
+from ._gradients import forbid_backward
 from ._outputs import add_outputs
+from ._torch_hooks import is_in_dispatch_mode
 
 _NOT_IN_SCHEMA = ("outputs", "rows", "width", "stream")
 _SCALAR_TYPES = {int: "SymInt", float: "float", bool: "bool"}
+_MAY_HOLD_FAKES = frozenset([FakeTensor, list, tuple])
 
 _library = torch.library.Library("indexattn", "DEF")
 
@@ -31,6 +35,24 @@ def _schema_entry(parameter: inspect.Parameter, tensor_is_written: bool | None) 
             return f"{kind}[] {name}"
         kind += "" if required else "?"
     return f"{kind} {name}" if required else f"{kind} {name}={default!r}"
+
+
+def _named_tensors(names: Iterable[str], values: Iterable[Any]) -> list[tuple[str, torch.Tensor]]:
+    return [
+        (name, item)
+        for name, value in zip(names, values, strict=False)
+        for item in (value if isinstance(value, (list, tuple)) else [value])
+        if isinstance(item, torch.Tensor)
+    ]
+
+
+def _refuse_stray_fakes(operation: str, tensors: list[tuple[str, torch.Tensor]]) -> None:
+    """Outside a mode, one FakeTensor makes torch skip the kernel and leave real outputs stale."""
+    fakes = [name for name, tensor in tensors if isinstance(tensor, FakeTensor)]
+    if fakes and len(fakes) < len(tensors) and not is_in_dispatch_mode():
+        raise ValueError(
+            f"{operation}: {fakes[0]} has no data: it is a FakeTensor, and others are not"
+        )
 
 
 def _register(name: str) -> Callable[..., Any]:
@@ -53,13 +75,23 @@ def _register(name: str) -> Callable[..., Any]:
             raise ValueError(f"{name}: torch.ops.indexattn.{name} needs an output to write to")
         function(**arguments)
 
+    def kernel_without_data(*values: Any) -> None:
+        """Torch comes here if any one tensor is on the meta device, and then runs nothing."""
+        tensors = _named_tensors(names, values)
+        on_meta = [key for key, tensor in tensors if tensor.is_meta]
+        if on_meta and len(on_meta) < len(tensors):
+            raise ValueError(
+                f"{name}: {on_meta[0]} has no data: it is on the meta device, and others are not"
+            )
+
     _library.define(f"{name}({schema}) -> ()")
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"indexattn::{name}", lambda *values: None, lib=_library)
+    torch.library.register_fake(f"indexattn::{name}", kernel_without_data, lib=_library)
     registered = getattr(torch.ops.indexattn, name).default
 
     first = names[0]
+    writes_floats = any(is_output and dtype != "int32" for _, dtype, is_output in layouts.values())
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     del defaults["stream"]
     known = [*names, *defaults]
@@ -76,7 +108,14 @@ def _register(name: str) -> Callable[..., Any]:
         if arguments["workspace"] is ...:  # From workspace_size.
             return function(**arguments)
         result = add_outputs(name, layouts, arguments)
-        registered(*[arguments[key] for key in names])
+        values = [arguments[key] for key in names]
+        if not torch.compiler.is_compiling() and not _MAY_HOLD_FAKES.isdisjoint(map(type, values)):
+            _refuse_stray_fakes(name, _named_tensors(names, values))
+        registered(*values)
+        if writes_floats and torch.is_grad_enabled():
+            tensors = _named_tensors(names, values)
+            inputs = [tensor for key, tensor in tensors if not written.get(key)]
+            forbid_backward(name, inputs, [tensor for key, tensor in tensors if written.get(key)])
         return result
 
     traceable.__name__ = traceable.__qualname__ = name

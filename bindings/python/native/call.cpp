@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include <algorithm>
+
 namespace ixa::python {
 namespace {
 
@@ -12,14 +14,23 @@ Reference stream_handle(const char* operation, PyObject* stream) {
 
 }  // namespace
 
-Call::Call(const char* operation, Scratch scratch, PyObject* stream)
-    : operation_(operation), scratch_(scratch), stream_(stream_handle(operation, stream)) {
+Call::Call(const char* operation, Scratch scratch, PyObject* workspace, PyObject* stream)
+    : operation_(operation),
+      scratch_(scratch),
+      workspace_(workspace),
+      stream_(stream_handle(operation, stream)) {
   results_.reserve(kUsualResults);
 }
 
 DLTensor* Call::borrow(const char* name, PyObject* value, Access access) {
   if (value == Py_None) return nullptr;
+  // Ahead of the export, whose error for a tracer's own tensors would not name the remedy.
+  if (!met_torch_ && !is_query() && producer_of(value).is_torch) {
+    met_torch_ = true;
+    refuse_torch_tracers(operation_);
+  }
   Tensor& tensor = tensors_.emplace_back(Argument{operation_, name}, value, access, stream_.get());
+  if (!is_query()) tensor.require_data();
   if (access == Access::kWrite && first_output_ == nullptr) first_output_ = &tensor;
   return tensor.view();
 }
@@ -104,37 +115,51 @@ int32_t Call::choice(const char* name, PyObject* value,
   throw PythonError{};
 }
 
-// The first tensor chooses the device. The library names any tensor that lies elsewhere.
-Context Call::first_context() {
-  if (!on_gpu()) return context_for({kDLCPU, 0});
-  return context_for({kDLCUDA, tensors_.front().view()->device.device_id});
+// The library names any tensor that lies where this device cannot use it.
+Context Call::device_context() {
+  const auto found = std::ranges::find_if(tensors_, &Tensor::on_gpu);
+  if (found == tensors_.end()) return context_for({kDLCPU, 0});
+  first_on_gpu_ = &*found;
+  return context_for({kDLCUDA, found->view()->device.device_id});
 }
 
-bool Call::on_gpu() {
-  if (tensors_.empty()) return false;
-  const DLDeviceType type = tensors_.front().view()->device.device_type;
-  return type == kDLCUDA || type == kDLCUDAManaged;
+// A temporary may be dropped as soon as the call returns, while its kernel has yet to run.
+void Call::keep_until_done(void* stream) const {
+  static constinit Import keep("indexattn._lifetimes", "keep_until_done");
+  Reference owners;
+  for (const Tensor& tensor : tensors_) {
+    const bool gave_the_stream =
+        stream_.get() == Py_None && tensor.on_gpu() && tensor.shares_framework_with(*first_on_gpu_);
+    if (gave_the_stream || tensor.is_freed_after(stream)) continue;
+    if (!owners) owners = own(PyList_New(0));
+    append(owners.get(), tensor.owners().get());
+  }
+  if (!owners) return;
+  keep(owners.get(), own(PyLong_FromLong(first_on_gpu_->view()->device.device_id)).get(),
+       own(PyLong_FromVoidPtr(stream)).get());
 }
 
 bool Call::compact_inputs() {
   bool copied = false;
-  for (Tensor& tensor : tensors_) copied |= tensor.compact_rows();
+  for (Tensor& tensor : tensors_) {
+    if (tensor.on_gpu() == on_gpu()) copied |= tensor.compact_rows();  // A copy is not pinned.
+  }
   return copied;
 }
 
-ixa_launch Call::prepare_launch(PyObject* workspace, int64_t workspace_bytes, PyObject* faults) {
+ixa_launch Call::prepare_launch(int64_t workspace_bytes, PyObject* faults) {
   ixa_launch launch{};
   launch.struct_size = sizeof launch;
   if (stream_.get() != Py_None) {
     launch.stream = PyLong_AsVoidPtr(stream_.get());
   } else if (on_gpu()) {
-    launch.stream = tensors_.front().current_stream();
+    launch.stream = first_on_gpu_->current_stream();
   }
   // From an output's framework, which unlike an input's is sure to have writable tensors.
   launch.workspace =
       workspace_bytes > 0 && first_output_ != nullptr
-          ? tensors_.emplace_back(first_output_->new_workspace(workspace_bytes)).view()
-          : borrow("workspace", workspace, Access::kWrite);
+          ? own_workspace_.emplace(first_output_->new_workspace(workspace_bytes)).view()
+          : borrow("workspace", workspace_, Access::kWrite);
   launch.faults = borrow("faults", faults, Access::kWrite);
   return launch;
 }

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "runtime.h"
-#include "tensor.h"
+#include "torch_rules.h"
 
 #include <cstddef>
 #include <initializer_list>
 #include <list>
 #include <memory_resource>
+#include <optional>
 #include <vector>
 
 namespace ixa::python {
@@ -25,7 +26,7 @@ class Call {
     int32_t value;
   };
 
-  Call(const char* operation, Scratch scratch, PyObject* stream);
+  Call(const char* operation, Scratch scratch, PyObject* workspace, PyObject* stream);
 
   const DLTensor* input(const char* name, PyObject* value);
   DLTensor* output(const char* name, PyObject* value);
@@ -38,50 +39,58 @@ class Call {
 
   // Returns the outputs. A workspace of Ellipsis asks for its (minimum, preferred) size instead.
   template <typename Args, typename Launch, typename Measure>
-  PyObject* run(const Args& args, Launch launch, Measure measure, PyObject* workspace,
-                PyObject* faults) {
-    const Context context = first_context();
-    const bool only_measure = workspace == Py_Ellipsis;
+  PyObject* run(const Args& args, Launch launch, Measure measure, PyObject* faults) {
+    const Context context = device_context();
     int64_t minimum = 0;
     int64_t preferred = 0;
+    if (!is_query()) refuse_torch_tangents(operation_, tensors_);
     // The CPU allocates its own scratch.
-    if (only_measure || (scratch_ == Scratch::kSometimes && workspace == Py_None && on_gpu())) {
-      attempt([&] { return measure(context.get(), &args, &minimum, &preferred); });
+    if (is_query() || (scratch_ == Scratch::kSometimes && workspace_ == Py_None && on_gpu())) {
+      check(attempt([&] { return measure(context.get(), &args, &minimum, &preferred); }));
     }
-    if (only_measure) return Py_BuildValue("LL", minimum, preferred);
-    const ixa_launch where = prepare_launch(workspace, preferred, faults);
-    attempt([&] { return without_gil([&] { return launch(context.get(), &args, &where); }); });
+    if (is_query()) return Py_BuildValue("LL", minimum, preferred);
+    const ixa_launch where = prepare_launch(preferred, faults);
+    const ixa_status status =
+        attempt([&] { return without_gil([&] { return launch(context.get(), &args, &where); }); });
+    if (status == IXA_OK && on_gpu()) keep_until_done(where.stream);
+    if (status == IXA_OK || status == IXA_FAULT) record_torch_writes(operation_, tensors_);
+    check(status);
     return results();
   }
 
  private:
   // The library alone knows which inputs need contiguous rows, so they are copied once it refuses.
   template <typename Step>
-  void attempt(const Step& step) {
-    ixa_status status = step();
-    if (status == IXA_INVALID_ARGUMENT && compact_inputs()) status = step();
-    check(status);
+  ixa_status attempt(const Step& step) {
+    const ixa_status status = step();
+    return status == IXA_INVALID_ARGUMENT && compact_inputs() ? step() : status;
   }
 
   DLTensor* borrow(const char* name, PyObject* value, Access access);
   DLTensor* const* borrow_all(const char* name, PyObject* values, Access access, int64_t& count);
   [[noreturn]] void raise_wrong_type(const char* name, PyObject* value, const char* wanted) const;
-  Context first_context();
-  bool on_gpu();
+  bool is_query() const { return workspace_ == Py_Ellipsis; }
+  Context device_context();
+  bool on_gpu() const { return first_on_gpu_ != nullptr; }
+  void keep_until_done(void* stream) const;
   bool compact_inputs();
-  ixa_launch prepare_launch(PyObject* workspace, int64_t workspace_bytes, PyObject* faults);
+  ixa_launch prepare_launch(int64_t workspace_bytes, PyObject* faults);
   PyObject* results() const;
 
   const char* operation_;
   Scratch scratch_;
+  PyObject* workspace_;
   Reference stream_;  // An int, or None.
+  bool met_torch_ = false;
   const Tensor* first_output_ = nullptr;
+  Tensor* first_on_gpu_ = nullptr;  // It chooses the device and the stream.
+  std::optional<Tensor> own_workspace_;
 
   // Enough that no ordinary call allocates.
   std::byte arena_bytes_[4096];
   std::pmr::monotonic_buffer_resource arena_{arena_bytes_, sizeof arena_bytes_};
   // Lists, since the argument struct points into them.
-  std::pmr::list<Tensor> tensors_{&arena_};
+  Tensors tensors_{&arena_};
   std::pmr::list<std::pmr::vector<DLTensor*>> tensor_lists_{&arena_};
   std::pmr::vector<PyObject*> results_{&arena_};
 };

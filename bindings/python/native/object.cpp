@@ -3,6 +3,7 @@
 namespace ixa::python {
 
 void check(ixa_status status) {
+  static constinit Import fault_error("indexattn._runtime", "FaultError");
   if (status == IXA_OK) return;
   const std::string message = ixa_last_error();
   switch (status) {
@@ -13,20 +14,22 @@ void check(ixa_status status) {
       raise_error(PyExc_TypeError, message);
     case IXA_OUT_OF_MEMORY:
       raise_error(PyExc_MemoryError, message);
-    case IXA_FAULT: {
-      const Reference runtime = own(PyImport_ImportModule("indexattn._runtime"));
-      raise_error(own(PyObject_GetAttrString(runtime.get(), "FaultError")).get(), message);
-    }
+    case IXA_FAULT:
+      raise_error(fault_error.get(), message);
     default:
       raise_error(PyExc_RuntimeError, message);
   }
 }
 
+PyObject* Import::load() {
+  Reference found = own(PyImport_ImportModule(module_));
+  if (attribute_ != nullptr) found = own(PyObject_GetAttrString(found.get(), attribute_));
+  return object_ = found.release();
+}
+
 PyObject* frameworks() {
-  // No guarded static: an import may let another thread in, which would then wait with the GIL.
-  static PyObject* module = nullptr;
-  if (module == nullptr) module = own(PyImport_ImportModule("indexattn._frameworks")).release();
-  return module;
+  static constinit Import module("indexattn._frameworks");
+  return module.get();
 }
 
 }  // namespace ixa::python

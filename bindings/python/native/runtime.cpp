@@ -12,10 +12,12 @@ struct Runtime {
   int num_threads = 0;
   ixa_tier cpu_tier = IXA_TIER_BEST;
   ixa_tier cuda_tier = IXA_TIER_BEST;
+  int64_t settings_changes = 0;
   // A context is reset, not erased, when the settings change, so the keys are the devices used.
   std::map<std::pair<int, int>, Context> contexts;
 
   void reset_contexts() {
+    ++settings_changes;
     for (auto& entry : contexts) entry.second.reset();
   }
 };
@@ -26,15 +28,28 @@ Runtime& runtime() {
   return *instance;
 }
 
+// OpenMP's thread count belongs to each thread, and torch gives a new thread its own setting only
+// when that thread first asks for it.
+void follow_torch_threads() {
+  thread_local bool following = false;
+  if (following) return;
+  PyObject* torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  // Another thread may be half way through importing it.
+  if (torch == nullptr || PyObject_HasAttrString(torch, "get_num_threads") == 0) return;
+  own(PyObject_CallMethod(torch, "get_num_threads", nullptr));
+  following = true;
+}
+
 }  // namespace
 
 Context context_for(DLDevice device) {
+  const bool on_cpu = device.device_type == kDLCPU;
+  if (on_cpu) follow_torch_threads();
   Runtime& state = runtime();
   const std::pair<int, int> key(device.device_type, device.device_id);
   const auto found = state.contexts.find(key);
   if (found != state.contexts.end() && found->second) return found->second;
 
-  const bool on_cpu = device.device_type == kDLCPU;
   ixa_context_options options{};
   options.struct_size = sizeof options;
   options.device_type = device.device_type;
@@ -42,8 +57,13 @@ Context context_for(DLDevice device) {
   options.max_tier = on_cpu ? state.cpu_tier : state.cuda_tier;
   options.num_threads = on_cpu ? state.num_threads : 0;
   ixa_context* created = nullptr;
-  check(ixa_context_create(&options, &created));
-  return state.contexts[key] = Context(created, ixa_context_destroy);
+  // Loading a GPU's kernels takes seconds where the driver has to compile them.
+  const int64_t changes_before = state.settings_changes;
+  check(without_gil([&] { return ixa_context_create(&options, &created); }));
+  Context context(created, ixa_context_destroy);
+  Context& kept = state.contexts[key];
+  if (state.settings_changes == changes_before) kept = context;
+  return context;
 }
 
 void set_num_threads(int count) {
@@ -68,10 +88,7 @@ PyObject* describe_device(int device_type, int device_id) {
 PyObject* used_gpus() {
   Reference ordinals = own(PyList_New(0));
   for (const auto& [device, context] : runtime().contexts) {
-    if (device.first != kDLCUDA) continue;
-    if (PyList_Append(ordinals.get(), own(PyLong_FromLong(device.second)).get()) != 0) {
-      throw PythonError{};
-    }
+    if (device.first == kDLCUDA) append(ordinals.get(), own(PyLong_FromLong(device.second)).get());
   }
   return ordinals.release();
 }

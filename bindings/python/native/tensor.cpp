@@ -1,5 +1,7 @@
 #include "tensor.h"
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace ixa::python {
@@ -16,19 +18,6 @@ const DLPackExchangeAPI* find_exchange_api(PyObject* type) {
   }
   const auto* api = reinterpret_cast<const DLPackExchangeAPI*>(header);
   return api != nullptr && api->dltensor_from_py_object_no_sync != nullptr ? api : nullptr;
-}
-
-// A call's tensors are nearly always of one type, so the last answer is kept, with the type.
-const DLPackExchangeAPI* exchange_api(PyObject* object) {
-  static PyObject* last_type = nullptr;
-  static const DLPackExchangeAPI* last_api = nullptr;
-  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  if (type == last_type) return last_api;
-  const DLPackExchangeAPI* api = find_exchange_api(type);
-  const Reference previous(last_type);
-  last_type = Py_NewRef(type);
-  last_api = api;
-  return api;
 }
 
 // Raises the producer's pending exception as a ValueError that names the argument.
@@ -58,21 +47,41 @@ bool is_lazy_view(PyObject* object, const DLTensor& view) {
 
 }  // namespace
 
+// A program's tensors are of few types, so the last answers are kept, each with its type.
+Producer producer_of(PyObject* object) {
+  static constinit Import is_torch("indexattn._frameworks", "is_torch");
+  struct Known {
+    PyObject* type = nullptr;
+    Producer producer;
+  };
+  static constinit std::array<Known, 4> recent;
+  auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  for (const Known& known : recent) {
+    if (known.type == type) return known.producer;
+  }
+  const Producer producer = {find_exchange_api(type), is_torch(object).get() == Py_True};
+  const Reference forgotten(recent.back().type);
+  std::shift_right(recent.begin(), recent.end(), 1);
+  recent.front() = {Py_NewRef(type), producer};
+  return producer;
+}
+
 Tensor::Tensor(Argument argument, PyObject* object, Access access, PyObject* stream)
     : argument_(argument),
       access_(access),
       stream_(stream),
-      api_(exchange_api(object)),
+      producer_(producer_of(object)),
       object_(Py_NewRef(object)) {
-  if (api_ != nullptr) borrow_by_exchange_api();
-  if (api_ == nullptr || is_lazy_view(object, view_)) borrow_by_capsule();
+  if (producer_.api != nullptr) borrow_by_exchange_api();
+  if (producer_.api == nullptr || is_lazy_view(object, view_)) borrow_by_capsule();
 }
 
 Tensor::Tensor(Argument argument, DLManagedTensorVersioned* managed)
     : argument_(argument), managed_(managed), view_(managed->dl_tensor) {}
 
 void Tensor::borrow_by_exchange_api() {
-  if (api_->dltensor_from_py_object_no_sync(object(), &view_) != 0) raise_export_error(argument_);
+  if (producer_.api->dltensor_from_py_object_no_sync(object(), &view_) != 0)
+    raise_export_error(argument_);
 }
 
 // The capsule is held rather than consumed, so its own destructor releases the tensor.
@@ -107,7 +116,7 @@ void Tensor::borrow_by_capsule() {
 Tensor Tensor::new_workspace(int64_t bytes) const {
   const Argument argument{argument_.operation, "workspace"};
   // The exchange API allocates for the current stream, so it cannot serve another.
-  if (api_ == nullptr || stream_ != Py_None) {
+  if (producer_.api == nullptr || stream_ != Py_None) {
     const Reference scratch =
         own(PyObject_CallMethod(frameworks(), "new_workspace", "sOLO", argument.label().c_str(),
                                 object(), static_cast<long long>(bytes), stream_));
@@ -119,7 +128,7 @@ Tensor Tensor::new_workspace(int64_t bytes) const {
   const auto note_error = [](void* text, const char* /*kind*/, const char* message) {
     *static_cast<std::string*>(text) = message;
   };
-  if (api_->managed_tensor_allocator(&prototype, &managed, &reason, note_error) != 0) {
+  if (producer_.api->managed_tensor_allocator(&prototype, &managed, &reason, note_error) != 0) {
     raise_error(PyExc_MemoryError, argument.label() + " could not be allocated: " + reason);
   }
   return {argument, managed};
@@ -128,22 +137,55 @@ Tensor Tensor::new_workspace(int64_t bytes) const {
 bool Tensor::compact_rows() {
   if (access_ != Access::kRead || view_.ndim < 1 || view_.strides == nullptr) return false;
   const int last = view_.ndim - 1;
-  const bool takes_any_stride =
-      (view_.dtype.code == kDLInt || view_.dtype.code == kDLUInt) && view_.dtype.bits >= 32;
+  const bool takes_any_stride = is_integral() && view_.dtype.bits >= 32;
   if (takes_any_stride || view_.shape[last] <= 1 || view_.strides[last] == 1) return false;
   const Reference copy = own(PyObject_CallMethod(frameworks(), "compact", "OO", object(), stream_));
   if (copy.get() == Py_None) return false;
-  *this = Tensor(argument_, copy.get(), access_, stream_);
+  Tensor compact(argument_, copy.get(), access_, stream_);
+  view_ = compact.view_;
+  copy_ = std::move(compact.object_);
+  capsule_ = std::move(compact.capsule_);
   return true;
+}
+
+void Tensor::require_data() const {
+  // No storage is this large, and most addresses are higher, so torch is seldom asked.
+  constexpr uint64_t kLargestOffset = uint64_t{1} << 40;
+  static constinit Import require_storage("indexattn._torch_hooks", "require_storage");
+  const uint64_t address = reinterpret_cast<uintptr_t>(view_.data) + view_.byte_offset;
+  if (address >= kLargestOffset || !is_torch()) return;
+  static PyObject* const method = PyUnicode_InternFromString("storage_offset");
+  const Reference offset = own(PyObject_CallMethodObjArgs(object(), method, nullptr));
+  if (PyLong_Check(offset.get()) != 0 &&  // That of a traced tensor may be symbolic.
+      PyLong_AsUnsignedLongLong(offset.get()) * view_.dtype.bits / 8 != address) {
+    return;
+  }
+  require_storage(own(PyUnicode_FromString(argument_.label().c_str())).get(), object());
+}
+
+bool Tensor::shares_framework_with(const Tensor& other) const {
+  return (is_torch() && other.is_torch()) || Py_TYPE(object()) == Py_TYPE(other.object());
+}
+
+bool Tensor::is_freed_after(void* stream) const {
+  static constinit Import is_current_stream("indexattn._frameworks", "is_current_stream");
+  if (!on_gpu()) return false;
+  if (producer_.api != nullptr) return current_stream() == stream;
+  return is_current_stream(object(), own(PyLong_FromVoidPtr(stream)).get()).get() == Py_True;
+}
+
+Reference Tensor::owners() const {
+  const auto or_none = [](const Reference& held) { return held ? held.get() : Py_None; };
+  return own(PyTuple_Pack(3, object(), or_none(copy_), or_none(capsule_)));
 }
 
 void* Tensor::current_stream() const {
   void* stream = nullptr;
-  if (api_ == nullptr) {
+  if (producer_.api == nullptr) {
     const Reference handle =
         own(PyObject_CallMethod(frameworks(), "current_stream", "(O)", object()));
     stream = PyLong_AsVoidPtr(handle.get());
-  } else if (api_->current_work_stream(kDLCUDA, view_.device.device_id, &stream) != 0) {
+  } else if (producer_.api->current_work_stream(kDLCUDA, view_.device.device_id, &stream) != 0) {
     throw PythonError{};
   }
   return stream;

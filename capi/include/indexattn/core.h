@@ -19,9 +19,29 @@
  *   fp8     float8_e4m3fn, or uint8 holding its bits
  *   bytes   uint8, int8 or float8_e4m3fn
  *
- * Sizes: B requests, R query rows, T new tokens, H attention heads, Hi index heads, P page size,
- * k selected keys. A position counts tokens within a request. A slot is a place in a cache:
- * page * P + offset.
+ * The sizes, and two terms:
+ *
+ *   B         requests
+ *   R         query rows
+ *   T         new tokens
+ *   H         attention heads
+ *   Hkv       key and value heads
+ *   Hi        index heads
+ *   D         the numbers in a query or a key
+ *   Dv        the numbers in a value or a latent
+ *   Dr        the numbers of a key that RoPE has turned, where they are kept apart
+ *   r         the pairs of numbers that RoPE turns
+ *   k         the keys that a row selects
+ *   n         the draft tokens of a request
+ *   P         the tokens in a page
+ *   N         the rows of a pool: of req_to_token, of flat keys, or of a source
+ *   C         the positions that a row of req_to_token has room for
+ *   W         the columns of scores or of a token table, one for each position
+ *   Wp        the columns of a page table, one for each page
+ *   M         gathered rows
+ *   S         the parts that are merged
+ *   position  a token's number within its request, from 0
+ *   slot      a token's place in a cache: page * P + offset
  *
  * Strides are free, except that the last dimension of queries, keys, values, scores and caches is
  * contiguous. On CUDA an element must lie at a multiple of its own size. An output may not share

@@ -49,7 +49,7 @@ typedef struct ixa_index_key_args {
   const DLTensor* beta;
   /**
    * Optional. Added to LayerNorm's biased variance. Set it whenever gamma is: the models use 1e-6,
-   * which is the default in Python only, and with 0 a constant key gives NaN.
+   * which is the default in Python and Rust. C's is 0, with which a constant key gives NaN.
    */
   double eps;
   /** Optional [max_position, 2r] float. r cosines, then r sines; without it there is no RoPE. */

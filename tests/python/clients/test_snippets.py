@@ -1,7 +1,7 @@
-"""Runs the Python, C and Rust blocks of the README and of each language's page.
+"""Runs the Python, C and Rust blocks of the README and of every page under docs/.
 
 A page's Python blocks run in order, as one program. A C or Rust block runs if it has a `main`. A
-block that needs a GPU or a download says so after its language: ```python no-run.
+block that needs a GPU, a download or a host says so after its language: ```python no-run.
 """
 
 import re
@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[3]
-PAGES = [*ROOT.glob("README.md"), *(ROOT / f"docs/{name}.md" for name in ("python", "c", "rust"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def programs(language):
@@ -29,8 +29,9 @@ def programs(language):
 
 @pytest.mark.parametrize("source", programs("python"))
 def test_python(source, shell, tmp_path):
-    if "torch" in source:
-        pytest.importorskip("torch")
+    for framework in ("torch", "jax"):
+        if framework in source:
+            pytest.importorskip(framework)
     (tmp_path / "snippet.py").write_text(source)
     shell(f"{sys.executable} snippet.py")
 

@@ -460,6 +460,7 @@ impl<'a, M> IndexKey<'a, M> {
     /// `key`: \[T, D\] float.
     pub fn new(key: &'a Tensor<M>) -> Self {
         let mut builder = Self { args: sized!(ixa_index_key_args), _tensors: PhantomData };
+        builder.args.eps = 1e-6;
         builder.args.key = key.as_raw();
         builder
     }
@@ -477,7 +478,7 @@ impl<'a, M> IndexKey<'a, M> {
     }
 
     /// Added to LayerNorm's biased variance. Set it whenever gamma is: the models use 1e-6, which
-    /// is the default in Python only, and with 0 a constant key gives NaN.
+    /// is the default in Python and Rust. C's is 0, with which a constant key gives NaN.
     pub fn eps(mut self, eps: f64) -> Self {
         self.args.eps = eps;
         self

@@ -1,7 +1,7 @@
 use std::panic::{catch_unwind, AssertUnwindSafe};
 use std::ptr::null_mut;
 
-use indexattn::operators::{GatherRows, TieBreak, Tier, Topk};
+use indexattn::operators::{GatherRows, IndexKey, TieBreak, Tier, Topk};
 use indexattn::{Bf16, Buffer, Context, Device, ErrorKind, Options, RawLaunch, Result, Stream};
 use indexattn::{Tensor, TensorMut};
 
@@ -34,6 +34,21 @@ fn an_output_may_not_overlap_itself() {
     assert!(refusal(TensorMut::strided(&mut data, &[2, 3], &[0, 1])).contains("twice"));
     assert!(refusal(TensorMut::strided(&mut data, &[2, 3], &[2, 1])).contains("twice"));
     assert!(TensorMut::strided(&mut data, &[2, 3], &[1, 2]).is_ok());
+}
+
+#[test]
+fn eps_is_the_models_unless_it_is_set() -> Result<()> {
+    let normalise = |eps: Option<f64>| -> Result<f32> {
+        let (key, gamma) = (Tensor::new(&[-1e-3f32, 1e-3], &[1, 2])?, [1f32; 2]);
+        let (gamma, mut numbers) = (Tensor::new(&gamma, &[2])?, [0f32; 2]);
+        let mut out = TensorMut::new(&mut numbers, &[1, 2])?;
+        let call = IndexKey::new(&key).gamma(&gamma).out(&mut out);
+        Context::cpu()?.run(if let Some(eps) = eps { call.eps(eps) } else { call })?;
+        Ok(numbers[1])
+    };
+    assert!((normalise(None)? - 0.5f32.sqrt()).abs() < 1e-5);
+    assert!((normalise(Some(0.0))? - 1.0).abs() < 1e-5);
+    Ok(())
 }
 
 #[test]
