@@ -1,0 +1,102 @@
+"""The indexer, for vLLM's two forms of the models. Both leave positions in its top-k buffer."""
+
+from typing import Any
+
+import torch
+from vllm.forward_context import get_forward_context
+from vllm.utils.torch_utils import direct_register_custom_op
+
+from .._serving.layer import SELECT_WORKSPACE_BYTES
+from .metadata import Metadata, PagedBackend
+
+
+class Backend(PagedBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "INDEXATTN_INDEXER"
+
+
+def _metadata(cache_name: str) -> Metadata | None:
+    """None in the run that measures memory."""
+    by_layer = get_forward_context().attn_metadata
+    return None if by_layer is None else by_layer[cache_name]
+
+
+def select_for_cuda_model(
+    hidden_states: torch.Tensor,
+    cache_name: str,
+    cache: torch.Tensor,
+    codes: torch.Tensor,
+    query_scales: None,
+    keys: None,
+    weights: torch.Tensor,
+    quant_block_size: int,
+    scale_fmt: str,
+    k: int,
+    head_dim: int,
+    max_model_len: int,
+    max_total_seq_len: int,
+    picks: torch.Tensor,
+    **_: Any,
+) -> torch.Tensor:
+    """For sparse_attn_indexer. The model's fused norm and RoPE have stored both kinds of keys."""
+    metadata = _metadata(cache_name)
+    if metadata is None:
+        codes.new_empty(SELECT_WORKSPACE_BYTES, dtype=torch.uint8)  # So that it is counted.
+    else:
+        rows = metadata.step.rows
+        metadata.step.select(codes[:rows], weights[:rows], cache, k, indices=picks[:rows])
+    return picks
+
+
+def forward(
+    indexer: Any,
+    hidden_states: torch.Tensor,
+    query_latent: torch.Tensor,
+    positions: torch.Tensor,
+    rotary: Any,
+) -> torch.Tensor:
+    """For Indexer.forward of the model that the CPU runs, which torch.compile may trace."""
+    torch.ops.vllm.indexattn_indexer(
+        indexer.wq_b(query_latent)[0].view(-1, indexer.n_head, indexer.head_dim),
+        indexer.wk_weights_proj(hidden_states)[0],
+        indexer.k_norm.weight,
+        indexer.k_norm.bias,
+        indexer.k_norm.eps,
+        rotary.cos_sin_cache,
+        positions,
+        "half" if rotary.is_neox_style else "interleaved",
+        indexer.k_cache.prefix,
+        indexer.topk_indices_buffer,
+    )
+    return indexer.topk_indices_buffer
+
+
+def _store_and_select(
+    queries: torch.Tensor,
+    keys_and_weights: torch.Tensor,
+    gamma: torch.Tensor,
+    beta: torch.Tensor,
+    eps: float,
+    cos_sin: torch.Tensor,
+    positions: torch.Tensor,
+    rope: str,
+    cache_name: str,
+    picks: torch.Tensor,
+) -> None:
+    metadata = _metadata(cache_name)
+    if metadata is None:
+        return
+    step, rows = metadata.step, metadata.step.rows
+    cache = get_forward_context().no_compile_layers[cache_name].kv_cache
+    keys, head_weights = keys_and_weights[:rows].tensor_split([queries.shape[2]], dim=1)
+    turn = {"cos_sin": cos_sin, "positions": positions[:rows], "rope": rope}
+    slots = metadata.slot_mapping[:rows]
+    step.store_index_keys(keys, slots, cache, gamma=gamma, beta=beta, eps=eps, **turn)
+    codes, weights = step.index_queries(queries[:rows], head_weights, **turn)
+    step.select(codes, weights, cache, picks.shape[1], indices=picks[:rows])
+
+
+direct_register_custom_op(
+    "indexattn_indexer", _store_and_select, mutates_args=["picks"], fake_impl=lambda *_: None
+)

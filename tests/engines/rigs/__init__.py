@@ -1,0 +1,12 @@
+"""What lets the makers' wheels run without their compiled extensions. No rig touches attention."""
+
+import os
+import sys
+import types
+
+DEVICE = os.environ["IXA_TEST_DEVICE"]
+
+
+def stand_in(module, **members):
+    sys.modules[module] = types.ModuleType(module)
+    vars(sys.modules[module]).update(members)
