@@ -14,7 +14,7 @@ def test_a_plugin_that_is_off_imports_no_framework():
 import sys
 from indexattn.integrations import sglang, vllm
 sglang.register(), vllm.register()
-print(sorted({"torch", "numpy", "vllm", "sglang"} & set(sys.modules)))
+print(sorted({"torch", "triton", "vllm", "sglang"} & set(sys.modules)))
 """
     environment = os.environ | {"IXA_PLUGIN": "0"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
