@@ -13,11 +13,12 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-RECORDED_WITH = (
-    "DeepGEMM 54e2261, FlashMLA 9241ae3, FlashInfer fb28d72, SGLang 7fd5454 and cuDNN 9.19"
-)
+RECORDED_WITH = "sglang 1.0.1, sgl-flash-mla 1.0.0, vllm 0.35.0, flashinfer-python 0.7.8 and cuDNN frontend 1.35.1"
 _NUMBERS = {"heads": 16, "index_heads": 64, "k": 2048, "width": 0, "window": 0}
-_TAGS = {"bf16", "fp8", "clustered", "real", "log_uniform", "even", "alternating"}
+_NUMBERS |= {"page": 64, "d": 128, "live": 0}
+_TAGS = {"bf16", "fp8", "fp32", "mxfp4", "v41", "no_rope", "misaligned", "after_index_keys"}
+_TAGS |= {"uniform", "clustered", "two_values", "zeros", "ascending", "peaked", "real"}
+_TAGS |= {"log_uniform", "even", "alternating", "invariant", "sm_80"}
 _METADATA_TAGS = {"token_table", "verify", "extend", "trim"}
 
 
@@ -34,6 +35,11 @@ class Case:
     width: int
     """Of the score matrix and the page table, where that exceeds the context."""
     window: int
+    page: int
+    d: int
+    """Of a head in dense attention."""
+    live: int
+    """The requests that are not padding, if not all."""
     tags: frozenset[str]
     targets: dict[str, str] = field(default_factory=dict, compare=False)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 import indexattn
 
 from .cases import Case
+
+Arguments: TypeAlias = dict[str, Any]
 
 PAGE_SIZE, INDEX_DIM, LATENT_DIM, ROPE_DIM = 64, 128, 512, 64
 INDEX_ROW_BYTES, KV_ROW_BYTES = 132, 656
@@ -21,6 +24,7 @@ _MOST_CPU_DRAWS = 2_097_169
 _MOST_COPIES = 256
 _TOKENS_PER_FILL = 1 << 18
 _SHORTEST_LOG_UNIFORM = 1024
+_FLOAT_CACHES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class Unavailable(Exception):
@@ -31,7 +35,7 @@ class Data:
     def __init__(self, device: torch.device, selection: Path | None) -> None:
         self.device = device
         self._selection = selection
-        self._pools: dict[str, Tensor] = {}
+        self._pools: dict[tuple[object, ...], Tensor] = {}
 
     def copies(self, bytes_read: float) -> int:
         """How many caches the calls take turns over, when each reads this much of one."""
@@ -51,7 +55,7 @@ class Data:
     def ints(self, values: object) -> Tensor:
         return torch.from_numpy(np.array(values, np.int32, order="C")).to(self.device)
 
-    def _pool(self, kind: str, tokens: int, make: Callable[[int], Tensor]) -> Tensor:
+    def _pool(self, kind: tuple[object, ...], tokens: int, make: Callable[[int], Tensor]) -> Tensor:
         """A cache with a row for each of `tokens`, which is whole pages."""
         have = self._pools.get(kind)
         missing = tokens - (0 if have is None else len(have))
@@ -60,30 +64,42 @@ class Data:
             self._pools[kind] = torch.cat([*([] if have is None else [have]), *map(make, sizes)])
         return self._pools[kind][:tokens]
 
-    def _new_index_rows(self, tokens: int) -> Tensor:
-        cache = self.empty(tokens // PAGE_SIZE, PAGE_SIZE * INDEX_ROW_BYTES, dtype=torch.uint8)
-        slots = torch.arange(tokens, device=self.device)
-        indexattn.index_key(self.normal(tokens, INDEX_DIM), slots=slots, cache=cache)
-        return cache.view(tokens, INDEX_ROW_BYTES)
+    def index_caches(self, copies: int, pages: int, page_size: int) -> list[Tensor]:
+        def new_rows(tokens: int) -> Tensor:
+            cache = self.empty(tokens // page_size, page_size * INDEX_ROW_BYTES, dtype=torch.uint8)
+            slots = torch.arange(tokens, device=self.device)
+            indexattn.index_key(self.normal(tokens, INDEX_DIM), slots=slots, cache=cache)
+            return cache.view(tokens, INDEX_ROW_BYTES)
 
-    def _new_kv_rows(self, tokens: int) -> Tensor:
-        cache = self.empty(tokens, KV_ROW_BYTES, dtype=torch.uint8)
-        latent, rope_key = self.normal(tokens, LATENT_DIM), self.normal(tokens, ROPE_DIM)
-        slots = torch.arange(tokens, device=self.device)
-        indexattn.kv_store(latent, rope_key=rope_key, slots=slots, cache=cache)
-        return cache
-
-    def index_caches(self, copies: int, pages: int) -> list[Tensor]:
-        pool = self._pool("index", copies * pages * PAGE_SIZE, self._new_index_rows)
+        pool = self._pool(("index", page_size), copies * pages * page_size, new_rows)
         return list(pool.view(copies, pages, -1))
 
-    def kv_caches(self, copies: int, pages: int, fp8: bool) -> list[Tensor]:
-        tokens = copies * pages * PAGE_SIZE
-        if fp8:
-            pool = self._pool("fp8", tokens, self._new_kv_rows)
-        else:
-            pool = self._pool("bf16", tokens, lambda rows: self.normal(rows, LATENT_DIM + ROPE_DIM))
-        return list(pool.view(copies, pages * PAGE_SIZE, -1))
+    @staticmethod
+    def kv_row_bytes(kind: str, rope_dim: int) -> int:
+        """`kind` is "bf16", "fp32" or a cache format."""
+        if kind in _FLOAT_CACHES:
+            return (LATENT_DIM + rope_dim) * _FLOAT_CACHES[kind].itemsize
+        return indexattn.kv_row_bytes(kind, LATENT_DIM, rope_dim)
+
+    def kv_caches(self, copies: int, slots: int, kind: str, rope_dim: int) -> list[Tensor]:
+        """Each is [slots, width]. A format in planes has pages of PAGE_SIZE."""
+
+        def new_rows(tokens: int) -> Tensor:
+            dtype = _FLOAT_CACHES.get(kind, torch.bfloat16)
+            rows = self.normal(tokens, LATENT_DIM + rope_dim, dtype=dtype)
+            if kind in _FLOAT_CACHES:
+                return rows
+            cache = self.empty(tokens, self.kv_row_bytes(kind, rope_dim), dtype=torch.uint8)
+            arguments: Arguments = {
+                "rope_key": rows[:, LATENT_DIM:] if rope_dim else None,
+                "slots": torch.arange(tokens, device=self.device),
+                "cache": cache.view(-1, PAGE_SIZE, cache.shape[1]),
+                "cache_format": kind,
+            }
+            indexattn.kv_store(rows[:, :LATENT_DIM], **arguments)
+            return cache
+
+        return list(self._pool((kind, rope_dim), copies * slots, new_rows).view(copies, slots, -1))
 
     def real(self, name: str, rows: int, context: int) -> np.ndarray:
         """The last rows of an array that examples/python/real_text.py wrote with --selection."""
@@ -98,7 +114,8 @@ class Data:
 class Batch:
     """A case's lengths and shuffled pages. Rows are the last tokens of their requests."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, tokens_per_key: int = 1) -> None:
+        self.page_size = case.page
         random = np.random.default_rng(0)
         self.lens = np.full(case.requests, case.context)
         if case.tags & {"log_uniform", "even"}:
@@ -107,12 +124,21 @@ class Batch:
                 random.permutation(spread) if "log_uniform" in case.tags else spread.mean()
             )
         self.row_lens = (self.lens[:, None] + np.arange(1 - case.rows_each, 1)).ravel()
+        self.lens //= tokens_per_key
+        self.row_lens //= tokens_per_key
         self.row_requests = np.repeat(np.arange(case.requests), case.rows_each)
-        used = np.arange(0, case.width, PAGE_SIZE) < self.lens[:, None]
+        used = np.arange(0, case.width // tokens_per_key, case.page) < self.lens[:, None]
         self.pages = int(used.sum())
         self.page_table = np.full(used.shape, -1)
         self.page_table[used] = random.permutation(self.pages)
 
+    def paged_rows(self, data: Data) -> Arguments:
+        return {
+            "row_lens": data.ints(self.row_lens),
+            "page_table": data.ints(self.page_table),
+            "row_requests": data.ints(self.row_requests),
+        }
+
     def token_table(self, data: Data) -> Tensor:
-        offsets = torch.arange(PAGE_SIZE, dtype=torch.int32, device=data.device)
-        return (data.ints(self.page_table)[:, :, None] * PAGE_SIZE + offsets).flatten(1)
+        offsets = torch.arange(self.page_size, dtype=torch.int32, device=data.device)
+        return (data.ints(self.page_table)[:, :, None] * self.page_size + offsets).flatten(1)

@@ -14,9 +14,16 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 import indexattn
 
 from .cases import Case
-from .data import INDEX_DIM, INDEX_ROW_BYTES, KV_ROW_BYTES, LATENT_DIM, PAGE_SIZE, ROPE_DIM
+from .data import (
+    INDEX_DIM,
+    INDEX_ROW_BYTES,
+    KV_ROW_BYTES,
+    LATENT_DIM,
+    PAGE_SIZE,
+    ROPE_DIM,
+    Arguments,
+)
 from .timing import Call
-from .workloads import Arguments
 
 _MATMUL_SIZE = 2048
 _FLASH_MLA_HEADS = 64

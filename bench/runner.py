@@ -12,14 +12,14 @@ import indexattn
 
 from . import report, timing
 from .cases import Case
-from .data import Data, Unavailable
+from .data import PAGE_SIZE, Data, Unavailable
 from .peers import PEERS, Peer, matmul
 from .results import Run
 from .workloads import BUILDERS, operator_of
 
 _OURS = "indexattn"
-# The peers are written for rows of one length, with no window.
-_UNEVEN_TAGS = {"log_uniform", "even"}
+# The peers are written for DeepSeek-V3.2, and for rows of one length with no window.
+_PLAIN_TAGS = {"bf16", "fp8", "clustered", "real", "token_table", "verify", "extend", "trim"}
 
 
 class Runner:
@@ -30,7 +30,8 @@ class Runner:
         self.failures = 0
 
     def _peers(self, case: Case) -> list[Peer]:
-        uneven = case.tags & _UNEVEN_TAGS or case.window or case.width > case.context
+        uneven = case.tags - _PLAIN_TAGS or case.window or case.width > case.context
+        uneven = uneven or case.live or case.page != PAGE_SIZE
         # A listed case with no target of its own is there to be compared with other cases.
         only_a_reference = case.targets and not case.targets.keys() & {"peer", "baseline"}
         if uneven or only_a_reference or not self.with_peers:
@@ -92,17 +93,30 @@ class Runner:
         with self._ready_to_time():
             for case in cases:
                 try:
-                    self._time(case, run)
+                    with _at_tier_of(case, info.tier):
+                        self._time(case, run)
                     print(report.line(run, case), flush=True)
                 except (Unavailable, torch.OutOfMemoryError) as reason:
                     run.skipped[case.name] = str(reason).partition(". ")[0]
                     print(f"{case.name}: skipped, {run.skipped[case.name]}", flush=True)
-                except (RuntimeError, ValueError) as error:
+                except (AttributeError, RuntimeError, TypeError, ValueError) as error:
                     self.failures += 1
                     run.skipped[case.name] = f"it failed with {error!r:.200}"
                     print(f"{case.name}: FAILED, {error}", flush=True)
                 yield run
         print(report.summary(run), flush=True)
+
+
+@contextlib.contextmanager
+def _at_tier_of(case: Case, usual: str) -> Iterator[None]:
+    if "sm_80" not in case.tags or usual != "sm_90a":
+        yield
+        return
+    indexattn.set_max_tier("sm_80")
+    try:
+        yield
+    finally:
+        indexattn.set_max_tier(usual)
 
 
 def _both(first: timing.Call, second: timing.Call) -> None:
