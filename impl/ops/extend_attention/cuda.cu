@@ -18,10 +18,6 @@ bool fits_tensor_cores(const ExtendAttentionParams& p) {
          p.cache_slots <= kInt32Max && p.logit_cap <= kLargestCap;
 }
 
-}  // namespace
-
-// For either kernel, since the addresses decide between them.namespace {
-
 bool suits_wgmma(const Device& device, const ExtendAttentionParams& p) {
   return device.tier == Tier::kSm90a && sm90_extend_kernel(device, p) && fits_tensor_cores(p);
 }
@@ -48,6 +44,7 @@ constexpr Kernel<ExtendAttentionParams> kKernels[] = {
 
 KernelTable<ExtendAttentionParams> kernels() { return kKernels; }
 
+// For either kernel, since the addresses decide between them.
 WorkspaceSize workspace_size(const Device& device, const ExtendAttentionParams& p) {
   const ExtendKernel tuned = tensor_core_kernel(device, p);
   return WorkspaceSize::exactly(larger(plan_bytes(p, general_extend_kernel(device, p).tiling),
