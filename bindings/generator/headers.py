@@ -103,7 +103,7 @@ def _one_line(comment: str) -> str:
     return " ".join(_prose(comment).split())
 
 
-def _source() -> str:
+def read_source() -> str:
     return "".join(path.read_text() for path in sorted(HEADERS.glob("*.h")))
 
 
@@ -117,7 +117,7 @@ def read_choices() -> dict[str, Choice]:
     """The documented enum typedefs, by their C names."""
     choices = {}
     typedef = _COMMENT + r"typedef int32_t ixa_(\w+);\s*enum \{(.*?)\};"
-    for doc, name, body in re.findall(typedef, _source(), re.DOTALL):
+    for doc, name, body in re.findall(typedef, read_source(), re.DOTALL):
         member = rf"(?:{_COMMENT})?IXA_{name.upper()}_(\w+) = (\d+),? *(?:/\*\*<(.*?)\*/)?"
         options = tuple(
             Option(option.lower(), int(value), _one_line(before or after))
@@ -133,7 +133,7 @@ def read_operators() -> list[Operator]:
     choices = read_choices()
     operators = []
     struct = _COMMENT + r"typedef struct ixa_(\w+)_args \{(.*?)\} ixa_\2_args;"
-    for doc, name, body in re.findall(struct, _source(), re.DOTALL):
+    for doc, name, body in re.findall(struct, read_source(), re.DOTALL):
         fields = []
         declaration = rf"(?:{_COMMENT})?(\w[\w *]*) (\w+);"
         for comment, c_type, field in re.findall(declaration, body, re.DOTALL):
@@ -145,3 +145,19 @@ def read_operators() -> list[Operator]:
             fields.append(Field(field, kind, _one_line(comment), choices.get(c_type)))
         operators.append(Operator(name, _prose(doc), tuple(fields)))
     return operators
+
+
+def read_size_functions() -> list[Operator]:
+    """The functions that turn a format and sizes into bytes. A format is named after its type."""
+    choices = read_choices()
+    functions = []
+    declaration = _COMMENT + r"IXA_API ixa_status ixa_(\w+_bytes)\(([^)]*),\s+int64_t\* bytes\);"
+    for doc, name, parameters in re.findall(declaration, read_source(), re.DOTALL):
+        fields = [
+            Field(choices[c_type].name, Kind.CHOICE, "", choices[c_type])
+            if c_type in choices
+            else Field(parameter, _KINDS[c_type], "", None)
+            for c_type, parameter in re.findall(r"(\w+) (\w+)", parameters)
+        ]
+        functions.append(Operator(name, _prose(doc), tuple(fields)))
+    return functions

@@ -1,15 +1,15 @@
 """Writes the SWIG interface of the operators, and their type stubs."""
 
-import re
-import textwrap
 from typing import NamedTuple
 
-from .headers import DEFAULTS, NOTICE, Field, Kind, Operator, read_glossary
+from . import docstrings
+from .headers import DEFAULTS, NOTICE, Field, Kind, Operator, read_size_functions
 
 _IMPORTS = """\
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from ._outputs import {}
 from ._protocols import Stream, Tensor
 """
 
@@ -75,19 +75,6 @@ def _allocation_parameters(operator: Operator) -> list[Parameter]:
     return [_SELECTOR, *_OUTPUT_SIZES.get(operator.name, [])]
 
 
-def _glossary(operator: Operator) -> str:
-    """Defines the operator's words. In prose a letter may mean something else, so shapes decide."""
-    text = " ".join(field.doc for field in operator.fields)
-    shapes = " ".join(re.findall(r"(?<!\w)\[(.*?)\]", text) + re.findall(r"\bP\b", text))
-    letters = re.findall(r"[A-Za-z_]+", shapes)
-    rows = [
-        f"    {name}: {meaning}"
-        for name, meaning in read_glossary().items()
-        if name in letters or (len(name) > 2 and re.search(rf"\b{name}s?\b", text))
-    ]
-    return "Terms:\n" + "\n".join(rows)
-
-
 def _heading(operator: Operator) -> str:
     """The keyword function's signature and docstring."""
     parameters = [*map(_parameter, operator.fields), *_allocation_parameters(operator), *_LAUNCH]
@@ -96,13 +83,13 @@ def _heading(operator: Operator) -> str:
         for name, annotation, default, _ in parameters
     ]
     declared.insert(1, "    *,\n")
-    described = "\n".join(
-        textwrap.fill(f"{p.name}: {p.doc}", 96, initial_indent=" " * 4, subsequent_indent=" " * 8)
-        for p in parameters
+    doc = docstrings.docstring(
+        operator.doc,
+        docstrings.section("Args", [f"{p.name}: {p.doc}" for p in parameters]),
+        "Returns:\n    The outputs that were passed or allocated: one, or a tuple of several.",
+        *docstrings.choices(operator),
+        docstrings.terms(operator),
     )
-    returns = "Returns:\n    The outputs that were passed or allocated: one, or a tuple of several."
-    sections = "\n\n".join([operator.doc, f"Args:\n{described}", returns, _glossary(operator)])
-    doc = textwrap.indent(f'"""{sections}\n"""\n', " " * 4)
     return f"def {operator.name}(\n{''.join(declared)}) -> Any:\n{doc}"
 
 
@@ -122,7 +109,7 @@ def _keyword_function(operator: Operator) -> str:
     )
 
 
-def _conversion(field: Field) -> str:
+def _converted(field: Field) -> str:
     arguments = f'"{field.name}", {field.name}'
     if field.choice:
         options = ", ".join(f'{{"{o.name}", {o.value}}}' for o in field.choice.options)
@@ -132,20 +119,45 @@ def _conversion(field: Field) -> str:
     if field.kind in (Kind.INTEGER, Kind.REAL):
         none_is_zero = field.optional and field.name not in DEFAULTS
         arguments += ", Need::kOptional" if none_is_zero else ", Need::kRequired"
-    return f"  args.{field.name} = call.{field.kind.name.lower()}({arguments});\n"
+    return f"call.{field.kind.name.lower()}({arguments})"
 
 
 def _native_function(operator: Operator) -> str:
     name = operator.name
     scratch = "kNever" if name in _WITHOUT_SCRATCH else "kSometimes"
     parameters = ", ".join(f"PyObject* {parameter}" for parameter in _native_names(operator))
+    conversions = "".join(f"  args.{f.name} = {_converted(f)};\n" for f in operator.fields)
+    functions = f"ixa_{name}, ixa_{name}_workspace, ixa_{name}_kernel"
     return (
         f"PyObject* call_{name}({parameters}) {{\n"
         f'  Call call("{name}", Scratch::{scratch}, workspace, stream);\n'
         f"  ixa_{name}_args args{{}};\n"
         f"  args.struct_size = sizeof args;\n"
-        f"{''.join(map(_conversion, operator.fields))}"
-        f"  return call.run(args, ixa_{name}, ixa_{name}_workspace, faults);\n}}\n"
+        f"{conversions}"
+        f"  return call.run(args, {functions}, faults);\n}}\n"
+    )
+
+
+def _size_heading(function: Operator) -> str:
+    declared = "".join(f"    {p.name}: {p.annotation},\n" for p in map(_parameter, function.fields))
+    doc = docstrings.docstring(function.doc, *docstrings.choices(function))
+    return f"def {function.name}(\n{declared}) -> int:\n{doc}"
+
+
+def _size_function(function: Operator) -> str:
+    names = ", ".join(field.name for field in function.fields)
+    return f"{_size_heading(function)}    return _operators.call_{function.name}({names})\n"
+
+
+def _native_size_function(function: Operator) -> str:
+    name = function.name
+    parameters = ", ".join(f"PyObject* {field.name}" for field in function.fields)
+    return (
+        f"PyObject* call_{name}({parameters}) {{\n"
+        f'  const Call call("{name}", Scratch::kNever, Py_None, Py_None);\n'
+        f"  int64_t bytes = 0;\n"
+        f"  check(ixa_{name}({', '.join(map(_converted, function.fields))}, &bytes));\n"
+        f"  return PyLong_FromLongLong(bytes);\n}}\n"
     )
 
 
@@ -165,13 +177,16 @@ def _exports(operators: list[Operator]) -> str:
 def swig_interface(operators: list[Operator]) -> str:
     python = "\n".join(
         [
-            _IMPORTS + "from ._outputs import call_with_new_outputs\n",
+            _IMPORTS.format("call_with_new_outputs"),
             _exports(operators),
             _layouts(operators),
             *map(_keyword_function, operators),
+            *map(_size_function, read_size_functions()),
         ]
     )
-    native = "\n".join(map(_native_function, operators))
+    native = "\n".join(
+        [*map(_native_function, operators), *map(_native_size_function, read_size_functions())]
+    )
     return (
         f'// {NOTICE}\n%include "module.i"\n\n'
         f"%inline %{{\n{native}%}}\n\n%pythoncode %{{\n{python}%}}\n"
@@ -181,9 +196,10 @@ def swig_interface(operators: list[Operator]) -> str:
 def stubs(operators: list[Operator]) -> str:
     return "\n".join(
         [
-            f"# {NOTICE}\n{_IMPORTS}from ._outputs import Layouts\n",
+            f"# {NOTICE}\n{_IMPORTS.format('Layouts')}",
             _exports(operators),
             "LAYOUTS: dict[str, Layouts]\n",
             *map(_heading, operators),
+            *map(_size_heading, read_size_functions()),
         ]
     )

@@ -3,11 +3,33 @@ python = import('python').find_installation(pure: false)
 swig = find_program('swig', version: '>=4.5')
 package_dir = python.get_install_dir() / 'indexattn'
 
+generate = [python, '-B', '-m', 'bindings.generator']
+generator_options = {
+  'env': {'PYTHONPATH': meson.project_source_root()},
+  'depend_files': [
+    public_headers,
+    files(
+      '../generator/ctypes_module.py',
+      '../generator/docstrings.py',
+      '../generator/headers.py',
+      '../generator/python.py',
+    ),
+  ],
+}
+
 operators_interface = custom_target(
   output: 'operators.i',
-  command: [python, '-B', '-m', 'bindings.generator', 'swig', '@OUTPUT@'],
-  env: {'PYTHONPATH': meson.project_source_root()},
-  depend_files: [public_headers, files('../generator/headers.py', '../generator/python.py')],
+  command: [generate, 'swig', '@OUTPUT@'],
+  kwargs: generator_options,
+)
+
+ctypes_declarations = custom_target(
+  output: 'capi.py',
+  command: [generate, 'ctypes', '@OUTPUT@'],
+  install: true,
+  install_dir: package_dir,
+  install_tag: 'python-runtime',
+  kwargs: generator_options,
 )
 
 swig_output = custom_target(
@@ -73,7 +95,7 @@ install_data(
 
 # Links rather than copies, so that only a new Python file needs a build.
 custom_target(
-  input: [swig_output[1], extension, packaged_library],
+  input: [swig_output[1], ctypes_declarations, extension, packaged_library],
   output: 'indexattn',
   command: [
     'sh', '-ec',

@@ -8,6 +8,8 @@ from ._prefill import PrefillPath as PrefillPath
 from ._prefill import prefill_path as prefill_path
 from ._protocols import Stream as Stream
 from ._protocols import Tensor as Tensor
+from ._queries import kernel_name as kernel_name
+from ._queries import workspace_size as workspace_size
 from ._runtime import FaultError as FaultError
 from ._runtime import Info as Info
 from ._runtime import __version__ as __version__
@@ -17,5 +19,6 @@ from ._runtime import info as info
 from ._runtime import library_path as library_path
 from ._runtime import set_max_tier as set_max_tier
 from ._runtime import set_num_threads as set_num_threads
-from ._runtime import workspace_size as workspace_size
 from .operators import *  # noqa: F403
+from .operators import index_page_bytes as index_page_bytes
+from .operators import kv_row_bytes as kv_row_bytes

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from . import _frameworks
 from ._frameworks import Tensor
+from ._queries import Query
 
 Arguments: TypeAlias = dict[str, Any]
 Layouts: TypeAlias = dict[str, tuple[tuple[str, ...], str, bool]]
@@ -219,4 +220,4 @@ def call_with_new_outputs(
     arguments = dict(arguments)
     result = add_outputs(function.__name__, layouts, arguments)
     returned = function(**arguments)
-    return returned if arguments["workspace"] is ... else result
+    return returned if isinstance(arguments["workspace"], Query) else result

@@ -2,10 +2,8 @@
 
 import operator
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from . import _frameworks, _operators
 from ._protocols import Stream, Tensor
@@ -99,15 +97,6 @@ def _check_record(faults: _frameworks.Tensor, handle: int | None) -> None:
         if any(record):
             framework.clear(faults)
             raise FaultError(_operators.describe_faults(*record))
-
-
-def workspace_size(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[int, int]:
-    """The (minimum, preferred) bytes of workspace for operation(*args, **kwargs), which is not run.
-
-    Pass the outputs too, or they are allocated just to be measured.
-    """
-    sizes: tuple[int, int] = operation(*args, **kwargs, workspace=...)
-    return sizes
 
 
 def library_path() -> str:

@@ -57,6 +57,28 @@ def kv_store(
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
 
+    Values of scale_format:
+        How a group's fp32 scale s follows from m = max(max|x|, 1e-4). A code is x * (1 / s) rounded
+            to the nearest even fp8, saturating. A group that holds NaN or inf gets a NaN scale.
+        "linear": s = m / 448.
+        "pow2": The same, rounded up to a power of two.
+
+    Values of cache_format:
+        The layout of a row of a byte cache. A number is its code times its group's scale. A row's
+            scales follow its data; with _PLANES, a contiguous page holds P rows of data and then P
+            rows of scales, so the cache is [pages, P, width]. fp4 is e2m1, with number 2i in the
+            low half of byte i, and an e8m0 scale b means 2^(b - 127). The sizes are for 512
+            numbers.
+        "fp8_blocks": Dv fp8 codes, a float32 scale for each 128, then Dr bfloat16: 528 bytes, or
+            656 with 64.
+        "fp8_planes": fp8 codes, then the last 64 numbers as bfloat16; an e8m0 scale for each 64
+            codes: 576 + 8.
+        "mxfp8": fp8 codes; an e8m0 scale for each 32: 512 + 16 bytes.
+        "mxfp8_planes": mxfp8 in planes.
+        "nvfp4": fp4 codes; an fp8 scale for each 16: 256 + 32 bytes.
+        "nvfp4_planes": nvfp4 in planes.
+        "fp8_plain": fp8 codes with no scale: 512 bytes.
+
     Terms:
         float: bfloat16, float16 or float32
         int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
@@ -137,6 +159,22 @@ def sparse_attention(
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Values of cache_format:
+        The layout of a row of a byte cache. A number is its code times its group's scale. A row's
+            scales follow its data; with _PLANES, a contiguous page holds P rows of data and then P
+            rows of scales, so the cache is [pages, P, width]. fp4 is e2m1, with number 2i in the
+            low half of byte i, and an e8m0 scale b means 2^(b - 127). The sizes are for 512
+            numbers.
+        "fp8_blocks": Dv fp8 codes, a float32 scale for each 128, then Dr bfloat16: 528 bytes, or
+            656 with 64.
+        "fp8_planes": fp8 codes, then the last 64 numbers as bfloat16; an e8m0 scale for each 64
+            codes: 576 + 8.
+        "mxfp8": fp8 codes; an e8m0 scale for each 32: 512 + 16 bytes.
+        "mxfp8_planes": mxfp8 in planes.
+        "nvfp4": fp4 codes; an fp8 scale for each 16: 256 + 32 bytes.
+        "nvfp4_planes": nvfp4 in planes.
+        "fp8_plain": fp8 codes with no scale: 512 bytes.
 
     Terms:
         float: bfloat16, float16 or float32
@@ -329,6 +367,18 @@ def index_key(
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
 
+    Values of rope:
+        The dims that RoPE pairs. It turns (a, b) into (a cos - b sin, a sin + b cos) on the first
+            2r dims. Models differ, so there is no default.
+        "half": (i, i + r), as in DeepSeek-V3.2.
+        "interleaved": (2i, 2i + 1), as in GLM-5.
+
+    Values of scale_format:
+        How a group's fp32 scale s follows from m = max(max|x|, 1e-4). A code is x * (1 / s) rounded
+            to the nearest even fp8, saturating. A group that holds NaN or inf gets a NaN scale.
+        "linear": s = m / 448.
+        "pow2": The same, rounded up to a power of two.
+
     Terms:
         float: bfloat16, float16 or float32
         int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
@@ -382,6 +432,18 @@ def index_query(
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Values of rope:
+        The dims that RoPE pairs. It turns (a, b) into (a cos - b sin, a sin + b cos) on the first
+            2r dims. Models differ, so there is no default.
+        "half": (i, i + r), as in DeepSeek-V3.2.
+        "interleaved": (2i, 2i + 1), as in GLM-5.
+
+    Values of scale_format:
+        How a group's fp32 scale s follows from m = max(max|x|, 1e-4). A code is x * (1 / s) rounded
+            to the nearest even fp8, saturating. A group that holds NaN or inf gets a NaN scale.
+        "linear": s = m / 448.
+        "pow2": The same, rounded up to a power of two.
 
     Terms:
         float: bfloat16, float16 or float32
@@ -517,6 +579,11 @@ def index_select(
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Values of tie_break:
+        Which of two equal scores wins.
+        "small": The smaller index.
+        "large": The larger index.
 
     Terms:
         float: bfloat16, float16 or float32
@@ -708,6 +775,11 @@ def topk(
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
 
+    Values of tie_break:
+        Which of two equal scores wins.
+        "small": The smaller index.
+        "large": The larger index.
+
     Terms:
         float: bfloat16, float16 or float32
         int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
@@ -758,4 +830,44 @@ def map_indices(
         P: the tokens in a page
         Wp: the columns of a page table, one for each page
         position: a token's number within its request, from 0
+    """
+
+def kv_row_bytes(
+    cache_format: Literal[
+        "fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"
+    ],
+    latent_dim: int,
+    rope_dim: int,
+) -> int:
+    """The width of a byte cache whose rows hold latent_dim + rope_dim numbers.
+
+    Values of cache_format:
+        The layout of a row of a byte cache. A number is its code times its group's scale. A row's
+            scales follow its data; with _PLANES, a contiguous page holds P rows of data and then P
+            rows of scales, so the cache is [pages, P, width]. fp4 is e2m1, with number 2i in the
+            low half of byte i, and an e8m0 scale b means 2^(b - 127). The sizes are for 512
+            numbers.
+        "fp8_blocks": Dv fp8 codes, a float32 scale for each 128, then Dr bfloat16: 528 bytes, or
+            656 with 64.
+        "fp8_planes": fp8 codes, then the last 64 numbers as bfloat16; an e8m0 scale for each 64
+            codes: 576 + 8.
+        "mxfp8": fp8 codes; an e8m0 scale for each 32: 512 + 16 bytes.
+        "mxfp8_planes": mxfp8 in planes.
+        "nvfp4": fp4 codes; an fp8 scale for each 16: 256 + 32 bytes.
+        "nvfp4_planes": nvfp4 in planes.
+        "fp8_plain": fp8 codes with no scale: 512 bytes.
+    """
+
+def index_page_bytes(
+    index_format: Literal["fp8", "mxfp8", "mxfp4"],
+    dim: int,
+    page_size: int,
+) -> int:
+    """The bytes of a page of page_size index keys of dim numbers.
+
+    Values of index_format:
+        The layout of index keys. A page holds P rows of codes, then P rows of scales.
+        "fp8": D fp8 codes; one float32 scale.
+        "mxfp8": D fp8 codes; an e8m0 scale for each 32.
+        "mxfp4": D fp4 codes, two to a byte; an e8m0 scale for each 32.
     """

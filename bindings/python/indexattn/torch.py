@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensor
 from . import operators
 from ._gradients import forbid_backward
 from ._outputs import add_outputs
+from ._queries import Query
 from ._torch_hooks import is_in_dispatch_mode
 
 _NOT_IN_SCHEMA = ("outputs", "rows", "width", "stream")
@@ -105,7 +106,7 @@ def _register(name: str) -> Callable[..., Any]:
         for key in [*names, *kwargs]:
             if key not in arguments or key not in known:
                 raise TypeError(f"{name}: {key} is {'required' if key in known else 'unknown'}")
-        if arguments["workspace"] is ...:  # From workspace_size.
+        if isinstance(arguments["workspace"], Query):
             return function(**arguments)
         result = add_outputs(name, layouts, arguments)
         values = [arguments[key] for key in names]

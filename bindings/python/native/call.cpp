@@ -12,12 +12,20 @@ Reference stream_handle(const char* operation, PyObject* stream) {
   return own(PyObject_CallMethod(frameworks(), "stream_handle", "sO", operation, stream));
 }
 
+Query query_in(PyObject* workspace) {
+  static constinit Import workspace_query("indexattn._queries", "WORKSPACE");
+  static constinit Import kernel_query("indexattn._queries", "KERNEL");
+  if (workspace == workspace_query.get()) return Query::kWorkspace;
+  return workspace == kernel_query.get() ? Query::kKernel : Query::kNone;
+}
+
 }  // namespace
 
 Call::Call(const char* operation, Scratch scratch, PyObject* workspace, PyObject* stream)
     : operation_(operation),
       scratch_(scratch),
       workspace_(workspace),
+      query_(query_in(workspace)),
       stream_(stream_handle(operation, stream)) {
   results_.reserve(kUsualResults);
 }

@@ -18,6 +18,9 @@ enum class Need { kRequired, kOptional };
 // Whether an operator can use a workspace. Asking for its size checks the arguments once more.
 enum class Scratch { kNever, kSometimes };
 
+// What a call asks about its operator instead of running it: see indexattn._queries.
+enum class Query { kNone, kWorkspace, kKernel };
+
 // Each converter is named after a kind of field, and turns an optional None into zero.
 class Call {
  public:
@@ -37,18 +40,24 @@ class Call {
   ixa_bool flag(const char* name, PyObject* value) const;
   int32_t choice(const char* name, PyObject* value, std::initializer_list<Option> options) const;
 
-  // Returns the outputs. A workspace of Ellipsis asks for its (minimum, preferred) size instead.
-  template <typename Args, typename Launch, typename Measure>
-  PyObject* run(const Args& args, Launch launch, Measure measure, PyObject* faults) {
+  // Returns the outputs, or the answer to a query.
+  template <typename Args, typename Launch, typename Measure, typename NameKernel>
+  PyObject* run(const Args& args, Launch launch, Measure measure, NameKernel name_kernel,
+                PyObject* faults) {
     const Context context = device_context();
+    if (query_ == Query::kKernel) {
+      const char* name = nullptr;
+      check(attempt([&] { return name_kernel(context.get(), &args, &name); }));
+      return PyUnicode_FromString(name);
+    }
     int64_t minimum = 0;
     int64_t preferred = 0;
-    if (!is_query()) refuse_torch_tangents(operation_, tensors_);
     // The CPU allocates its own scratch.
     if (is_query() || (scratch_ == Scratch::kSometimes && workspace_ == Py_None && on_gpu())) {
       check(attempt([&] { return measure(context.get(), &args, &minimum, &preferred); }));
     }
     if (is_query()) return Py_BuildValue("LL", minimum, preferred);
+    refuse_torch_tangents(operation_, tensors_);
     const ixa_launch where = prepare_launch(preferred, faults);
     const ixa_status status =
         attempt([&] { return without_gil([&] { return launch(context.get(), &args, &where); }); });
@@ -69,7 +78,7 @@ class Call {
   DLTensor* borrow(const char* name, PyObject* value, Access access);
   DLTensor* const* borrow_all(const char* name, PyObject* values, Access access, int64_t& count);
   [[noreturn]] void raise_wrong_type(const char* name, PyObject* value, const char* wanted) const;
-  bool is_query() const { return workspace_ == Py_Ellipsis; }
+  bool is_query() const { return query_ != Query::kNone; }
   Context device_context();
   bool on_gpu() const { return first_on_gpu_ != nullptr; }
   void keep_until_done(void* stream) const;
@@ -80,6 +89,7 @@ class Call {
   const char* operation_;
   Scratch scratch_;
   PyObject* workspace_;
+  Query query_;
   Reference stream_;  // An int, or None.
   bool met_torch_ = false;
   const Tensor* first_output_ = nullptr;
