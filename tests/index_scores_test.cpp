@@ -154,10 +154,10 @@ TIER_TEST(IndexScores, OddScalesAffectOnlyTheirKeys) {
   Maker make;
   const Scoring scoring(make, {.contexts = {200}, .rows_each = {3}});
   const int64_t slot = scoring.page_table.integer(0, 1) * 64 + 7;
-  store(kF32, scoring.index_cache().scale(slot), kNan);
-  store(kF32, scoring.index_cache().scale(slot + 1), -0.01);
-  store(kF32, scoring.index_cache().scale(slot + 2), 0);
-  std::memset(scoring.index_cache().codes(slot), poison_of(kFp8), 128);
+  store(kF32, scoring.scales_at(slot), kNan);
+  store(kF32, scoring.scales_at(slot + 1), -0.01);
+  store(kF32, scoring.scales_at(slot + 2), 0);
+  std::memset(scoring.codes_at(slot), poison_of(kFp8), 128);
   expect_right(device, IndexScores(make, scoring));
 }
 

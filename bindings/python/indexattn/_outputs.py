@@ -17,6 +17,7 @@ Layouts: TypeAlias = dict[str, tuple[tuple[str, ...], str, bool]]
 _NAMED_DTYPES = {"int32": "int32", "float32": "float32", "fp8": "float8_e4m3fn"}
 _SIZE_KEYWORDS = ("rows", "width")
 _SCALE_BYTES = 4
+_MX_GROUP_BYTES = {"mxfp8": 32, "mxfp4": 16}  # The codes that share one byte of scale.
 # The library's limits, checked here too so that a call past one allocates nothing.
 _MAX_ROWS, _MAX_CONTEXT, _MAX_HEAD_DIM = 2**31 - 1, 2**30, 1024
 _LIMITS = {"k": _MAX_CONTEXT, "width": _MAX_CONTEXT, "value_dim": _MAX_HEAD_DIM}
@@ -110,10 +111,12 @@ def _score_width(sizes: _Sizes) -> int:
         return sizes.of("N")
     if not sizes.given("cache"):
         raise ValueError("index_scores: keys: expected one of cache and keys")
-    page_bytes = 1
-    for extent in sizes.shape("cache")[1:]:
-        page_bytes *= extent
-    return sizes.of("Wp") * (page_bytes // (sizes.of("D") + _SCALE_BYTES))
+    shape, codes = sizes.shape("cache"), sizes.of("D")
+    if len(shape) != 2:
+        return sizes.of("Wp") * (shape[1] if len(shape) > 2 else 0)
+    group_bytes = _MX_GROUP_BYTES.get(sizes.arguments["index_format"])
+    key_bytes = codes + (codes // group_bytes if group_bytes else _SCALE_BYTES)
+    return sizes.of("Wp") * (shape[1] // max(key_bytes, 1))
 
 
 # The sizes that no input has.

@@ -469,6 +469,10 @@ def index_scores(
     fill: bool = False,
     absolute_columns: bool = False,
     scores: Tensor | None = None,
+    query_scales: Tensor | None = None,
+    index_format: Literal["fp8", "mxfp8", "mxfp4"] = "fp8",
+    no_relu: bool = False,
+    full_precision: bool = False,
     outputs: str | Sequence[str] | None = None,
     width: int | None = None,
     workspace: Tensor | None = None,
@@ -476,28 +480,37 @@ def index_scores(
     stream: Stream | None = None,
 ) -> Any:
     """Scores each row's keys: scores[r, j] = key_scale[j] * sum over h of weights[r, h] * max(0,
-    query[r, h] . key[j]), for j < row_lens[r].
+    query[r, h] . key[j]), for j < row_lens[r]. In an mx format, queries and keys are their
+    codes times their groups' scales, and key_scale is 1.
 
     Adjacent rows of one request share their reads of the keys. A score does not depend on the
     rest of the batch. Faults name the row.
 
     Args:
-        query: [R, Hi, D] fp8 or float.
+        query: [R, Hi, D] fp8 or float. In mxfp4 it is [R, Hi, D / 2] uint8.
         weights: [R, Hi] float. The weights from index_query.
         row_lens: [R] int. The positions that each row scores; negative counts as 0.
-        cache: Optional [pages, (D + 4) * P] bytes. Paged keys: the index cache.
+        cache: Optional [pages, (D + 4) * P] bytes. Paged keys: the index cache, whose width follows
+            index_format. It may also be floats [pages, P, D], as query.
         page_table: Optional [B, Wp] int. The pages of cache; the keys of a negative one score -inf.
         row_requests: Optional [R] int. Each row's row of page_table, by default r; negative empties
             the row.
         keys: Optional [N, D] fp8 or float, as query. Flat keys, in place of cache.
-        key_scales: Optional [N] float32. The scales of flat keys, by default 1.
+        key_scales: Optional [N] float32. The scales of flat keys, by default 1. In an mx format it
+            is [N, D / 32] uint8.
         row_starts: Optional [R] int. Each row's first flat key, by default 0; negative empties the
             row.
         fill: Optional. Set the columns that are not scored to -inf, rather than leave them
             untouched.
         absolute_columns: Optional. With flat keys, write position j to column row_starts[r] + j:
             its key's number.
-        scores: [R, W] float32.
+        scores: [R, W] float32. It may also be bfloat16, which gets the float32 score, rounded.
+        query_scales: Optional [R, Hi, D / 32] uint8. The query's scales in an mx format, by default
+            1.
+        index_format: Optional. The format of quantised keys. The query has an mx format too.
+        no_relu: Optional. Leave out the max(0, .).
+        full_precision: Optional. Sum the products as exactly as float32 does. By default, Hopper's
+            fp8 tensor cores keep about 14 bits below the largest product, and are twice as fast.
         outputs: The outputs to allocate and return.
         width: W of allocated scores, by default every key.
         workspace: Flat bytes. Scratch, by default allocated for this call.
@@ -506,6 +519,12 @@ def index_scores(
 
     Returns:
         The outputs that were passed or allocated: one, or a tuple of several.
+
+    Values of index_format:
+        The layout of index keys. A page holds P rows of codes, then P rows of scales.
+        "fp8": D fp8 codes; one float32 scale.
+        "mxfp8": D fp8 codes; an e8m0 scale for each 32.
+        "mxfp4": D fp4 codes, two to a byte; an e8m0 scale for each 32.
 
     Terms:
         float: bfloat16, float16 or float32
@@ -542,6 +561,10 @@ def index_select(
     indices: Tensor | None = None,
     slots: Tensor | None = None,
     values: Tensor | None = None,
+    query_scales: Tensor | None = None,
+    index_format: Literal["fp8", "mxfp8", "mxfp4"] = "fp8",
+    no_relu: bool = False,
+    full_precision: bool = False,
     outputs: str | Sequence[str] | None = None,
     workspace: Tensor | None = None,
     faults: Tensor | None = None,
@@ -551,15 +574,17 @@ def index_select(
     most 256 MiB of workspace, unless one row needs more. Faults name the row.
 
     Args:
-        query: [R, Hi, D] fp8 or float.
+        query: [R, Hi, D] fp8 or float. In mxfp4 it is [R, Hi, D / 2] uint8.
         weights: [R, Hi] float. The weights from index_query.
         row_lens: [R] int. The positions that each row scores; negative counts as 0.
-        cache: Optional [pages, (D + 4) * P] bytes. Paged keys: the index cache.
+        cache: Optional [pages, (D + 4) * P] bytes. Paged keys: the index cache, whose width follows
+            index_format. It may also be floats [pages, P, D], as query.
         page_table: Optional [B, Wp] int. The pages of cache; the keys of a negative one score -inf.
         row_requests: Optional [R] int. Each row's row of page_table, by default r; negative empties
             the row.
         keys: Optional [N, D] fp8 or float, as query. Flat keys, in place of cache.
-        key_scales: Optional [N] float32. The scales of flat keys, by default 1.
+        key_scales: Optional [N] float32. The scales of flat keys, by default 1. In an mx format it
+            is [N, D / 32] uint8.
         row_starts: Optional [R] int. Each row's first flat key, by default 0; negative empties the
             row.
         k: The number to select; it may exceed a row's length.
@@ -572,6 +597,12 @@ def index_select(
         indices: Optional [R, k] int32. The winners in ascending order, then -1.
         slots: Optional [R, k] int32. The winners mapped through page_table or offsets, then -1.
         values: Optional [R, k] float32. The winners' scores, then -inf.
+        query_scales: Optional [R, Hi, D / 32] uint8. The query's scales in an mx format, by default
+            1.
+        index_format: Optional. The format of quantised keys. The query has an mx format too.
+        no_relu: Optional. Leave out the max(0, .).
+        full_precision: Optional. Sum the products as exactly as float32 does. By default, Hopper's
+            fp8 tensor cores keep about 14 bits below the largest product, and are twice as fast.
         outputs: The outputs to allocate and return.
         workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
@@ -584,6 +615,12 @@ def index_select(
         Which of two equal scores wins.
         "small": The smaller index.
         "large": The larger index.
+
+    Values of index_format:
+        The layout of index keys. A page holds P rows of codes, then P rows of scales.
+        "fp8": D fp8 codes; one float32 scale.
+        "mxfp8": D fp8 codes; an e8m0 scale for each 32.
+        "mxfp4": D fp4 codes, two to a byte; an e8m0 scale for each 32.
 
     Terms:
         float: bfloat16, float16 or float32

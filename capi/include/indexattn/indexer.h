@@ -121,20 +121,24 @@ IXA_API ixa_status ixa_index_query_kernel(const ixa_context* context,
 
 /**
  * Scores each row's keys: scores[r, j] = key_scale[j] * sum over h of
- * weights[r, h] * max(0, query[r, h] . key[j]), for j < row_lens[r].
+ * weights[r, h] * max(0, query[r, h] . key[j]), for j < row_lens[r]. In an mx format, queries and
+ * keys are their codes times their groups' scales, and key_scale is 1.
  *
  * Adjacent rows of one request share their reads of the keys. A score does not depend on the rest
  * of the batch. Faults name the row.
  */
 typedef struct ixa_index_scores_args {
   int64_t struct_size;
-  /** [R, Hi, D] fp8 or float. */
+  /** [R, Hi, D] fp8 or float. In mxfp4 it is [R, Hi, D / 2] uint8. */
   const DLTensor* query;
   /** [R, Hi] float. The weights from index_query. */
   const DLTensor* weights;
   /** [R] int. The positions that each row scores; negative counts as 0. */
   const DLTensor* row_lens;
-  /** Optional [pages, (D + 4) * P] bytes. Paged keys: the index cache. */
+  /**
+   * Optional [pages, (D + 4) * P] bytes. Paged keys: the index cache, whose width follows
+   * index_format. It may also be floats [pages, P, D], as query.
+   */
   const DLTensor* cache;
   /** Optional [B, Wp] int. The pages of cache; the keys of a negative one score -inf. */
   const DLTensor* page_table;
@@ -142,7 +146,10 @@ typedef struct ixa_index_scores_args {
   const DLTensor* row_requests;
   /** Optional [N, D] fp8 or float, as query. Flat keys, in place of cache. */
   const DLTensor* keys;
-  /** Optional [N] float32. The scales of flat keys, by default 1. */
+  /**
+   * Optional [N] float32. The scales of flat keys, by default 1. In an mx format it is
+   * [N, D / 32] uint8.
+   */
   const DLTensor* key_scales;
   /** Optional [R] int. Each row's first flat key, by default 0; negative empties the row. */
   const DLTensor* row_starts;
@@ -150,8 +157,20 @@ typedef struct ixa_index_scores_args {
   ixa_bool fill;
   /** Optional. With flat keys, write position j to column row_starts[r] + j: its key's number. */
   ixa_bool absolute_columns;
-  /** [R, W] float32. */
+  /** [R, W] float32. It may also be bfloat16, which gets the float32 score, rounded. */
   DLTensor* scores;
+  /** Optional [R, Hi, D / 32] uint8. The query's scales in an mx format, by default 1. */
+  const DLTensor* query_scales;
+  /** Optional. The format of quantised keys. The query has an mx format too. */
+  ixa_index_format index_format;
+  /** Optional. Leave out the max(0, .). */
+  ixa_bool no_relu;
+  /**
+   * Optional. Sum the products as exactly as float32 does. By default, Hopper's fp8 tensor cores
+   * keep about 14 bits below the largest product, and are twice as fast.
+   */
+  ixa_bool full_precision;
+  int32_t reserved;
 } ixa_index_scores_args;
 
 IXA_API ixa_status ixa_index_scores(const ixa_context* context, const ixa_index_scores_args* args,
@@ -168,13 +187,16 @@ IXA_API ixa_status ixa_index_scores_kernel(const ixa_context* context,
  */
 typedef struct ixa_index_select_args {
   int64_t struct_size;
-  /** [R, Hi, D] fp8 or float. */
+  /** [R, Hi, D] fp8 or float. In mxfp4 it is [R, Hi, D / 2] uint8. */
   const DLTensor* query;
   /** [R, Hi] float. The weights from index_query. */
   const DLTensor* weights;
   /** [R] int. The positions that each row scores; negative counts as 0. */
   const DLTensor* row_lens;
-  /** Optional [pages, (D + 4) * P] bytes. Paged keys: the index cache. */
+  /**
+   * Optional [pages, (D + 4) * P] bytes. Paged keys: the index cache, whose width follows
+   * index_format. It may also be floats [pages, P, D], as query.
+   */
   const DLTensor* cache;
   /** Optional [B, Wp] int. The pages of cache; the keys of a negative one score -inf. */
   const DLTensor* page_table;
@@ -182,7 +204,10 @@ typedef struct ixa_index_select_args {
   const DLTensor* row_requests;
   /** Optional [N, D] fp8 or float, as query. Flat keys, in place of cache. */
   const DLTensor* keys;
-  /** Optional [N] float32. The scales of flat keys, by default 1. */
+  /**
+   * Optional [N] float32. The scales of flat keys, by default 1. In an mx format it is
+   * [N, D / 32] uint8.
+   */
   const DLTensor* key_scales;
   /** Optional [R] int. Each row's first flat key, by default 0; negative empties the row. */
   const DLTensor* row_starts;
@@ -202,6 +227,18 @@ typedef struct ixa_index_select_args {
   DLTensor* slots;
   /** Optional [R, k] float32. The winners' scores, then -inf. */
   DLTensor* values;
+  /** Optional [R, Hi, D / 32] uint8. The query's scales in an mx format, by default 1. */
+  const DLTensor* query_scales;
+  /** Optional. The format of quantised keys. The query has an mx format too. */
+  ixa_index_format index_format;
+  /** Optional. Leave out the max(0, .). */
+  ixa_bool no_relu;
+  /**
+   * Optional. Sum the products as exactly as float32 does. By default, Hopper's fp8 tensor cores
+   * keep about 14 bits below the largest product, and are twice as fast.
+   */
+  ixa_bool full_precision;
+  int32_t reserved;
 } ixa_index_select_args;
 
 IXA_API ixa_status ixa_index_select(const ixa_context* context, const ixa_index_select_args* args,

@@ -27,13 +27,11 @@ struct Group {
 };
 
 struct KeyTile {
-  const std::byte* keys[kTileKeys];  // kZeroRow where there is none.
-  const std::byte* scales[kTileKeys];
+  const std::byte* keys[kTileKeys];    // kZeroRow where there is none.
+  const std::byte* scales[kTileKeys];  // Likewise.
   uint64_t masked;  // Bit j: key j lies on a page that is padding or past the cache.
   int first_fault;  // The first key on a page past the cache, or kTileKeys.
 };
-
-constexpr float kUnitScale = 1;
 
 void find_paged_keys(const IndexScoresParams& p, int64_t request, int64_t first, int count,
                      KeyTile& tile, Prefetcher& ahead) {
@@ -51,8 +49,8 @@ void find_paged_keys(const IndexScoresParams& p, int64_t request, int64_t first,
     const std::byte* codes = cache.codes(page, offset);
     const std::byte* scales = cache.scale(page, offset);
     ahead.add(codes, (end - j) * cache.code_bytes);
-    ahead.add(scales, (end - j) * 4);
-    for (int i = j; i < end; ++i, codes += cache.code_bytes, scales += 4) {
+    if (cache.scale_bytes > 0) ahead.add(scales, (end - j) * cache.scale_bytes);
+    for (int i = j; i < end; ++i, codes += cache.code_bytes, scales += cache.scale_bytes) {
       tile.keys[i] = codes;
       tile.scales[i] = scales;
     }
@@ -63,9 +61,9 @@ void find_flat_keys(const IndexScoresParams& p, int64_t first, int count, KeyTil
                     Prefetcher& ahead) {
   for (int j = 0; j < count; ++j) {
     tile.keys[j] = p.keys.row(first + j);
-    if (p.key_scales) tile.scales[j] = p.key_scales.data + (first + j) * p.key_scales.stride;
+    if (p.key_scales) tile.scales[j] = p.key_scales.row(first + j);
   }
-  const int row_bytes = p.dim * size_of(p.keys.dtype);
+  const int row_bytes = p.key_format.code_bytes();
   const int run = p.keys.stride[0] == row_bytes ? count : 1;
   for (int j = 0; j < count; j += run) ahead.add(tile.keys[j], run * row_bytes);
 }
@@ -73,10 +71,7 @@ void find_flat_keys(const IndexScoresParams& p, int64_t first, int count, KeyTil
 // The tile from position `first`, with no key from `end` on.
 void find_keys(const IndexScoresParams& p, const RowSpan& span, int first, int end, KeyTile& tile,
                Prefetcher& ahead) {
-  for (int j = 0; j < kTileKeys; ++j) {
-    tile.keys[j] = kZeroRow;
-    tile.scales[j] = bytes_of(&kUnitScale);
-  }
+  for (int j = 0; j < kTileKeys; ++j) tile.keys[j] = tile.scales[j] = kZeroRow;
   tile.masked = 0;
   tile.first_fault = kTileKeys;
   ahead.finish();
@@ -85,15 +80,16 @@ void find_keys(const IndexScoresParams& p, const RowSpan& span, int first, int e
   find_flat_keys(p, span.start + first, count, tile, ahead);
 }
 
-// sums[j] += weights[h] * max(0, products[h][j]) over h.
-void add_heads(const Matrix products, const float* weights, int heads, Floats (&sums)[kVectors]) {
+// sums[j] += weights[h] * max(floor, products[h][j]) over h.
+void add_heads(const Matrix products, const float* weights, int heads, Floats floor,
+               Floats (&sums)[kVectors]) {
   for (int first = 0; first < kVectors; first += 4) {
     Floats held[4] = {sums[first], sums[first + 1], sums[first + 2], sums[first + 3]};
     for (int h = 0; h < heads; ++h) {
       IXA_UNROLL
       for (int v = 0; v < 4; ++v) {
         const Floats product = load_vector(products.row(h) + (first + v) * kLanes);
-        held[v] = multiply_add(splat(weights[h]), maximum(Floats{}, product), held[v]);
+        held[v] = multiply_add(splat(weights[h]), maximum(floor, product), held[v]);
       }
     }
     for (int v = 0; v < 4; ++v) sums[first + v] = held[v];
@@ -110,14 +106,19 @@ class GroupScorer {
         weights_(group.rows * p.heads),
         queries_(group.rows * head_rows_, depth_of(p.dim)),
         keys_(depth_of(p.dim), kTileKeys),
-        products_(kBlockRows, kTileKeys) {
+        products_(kBlockRows, kTileKeys),
+        decoded_(p.is_mx() ? kLanes : 0, depth_of(p.dim) + kLanes) {
     for (int r = 0; r < group.rows; ++r) {
       const int64_t row = group.first_row + r;
       lengths_[r] = p.spans.at(row, Faults{}).length;
       for (int head = 0; head < p.heads; ++head) {
         weights_[r * p.heads + head] = p.weights.row(row)[head];
-        pack_query(p.query.row(row, head), p.query.dtype, p.dim,
-                   queries_.row(r * head_rows_ + head));
+        float* packed = queries_.row(r * head_rows_ + head);
+        if (p.is_mx()) {
+          dequantise_row(p.head(row, head), p.query_format, bytes_of(packed));
+        } else {
+          pack_query(p.query.row(row, head), p.query.dtype, p.dim, packed);
+        }
       }
     }
   }
@@ -138,23 +139,41 @@ class GroupScorer {
 
  private:
   void pack(const KeyTile& tile) {
-    const DType dtype = p_.cache ? DType::kFp8 : p_.keys.dtype;
     for (int j = 0; j < kTileKeys; j += kLanes) {
-      pack_keys(tile.keys + j, dtype, p_.dim, keys_, j, ahead_);
+      if (p_.is_mx()) {
+        pack_decoded(tile, j);
+      } else {
+        pack_keys(tile.keys + j, p_.key_format.dtype(), p_.dim, keys_, j, ahead_);
+      }
     }
-    for (int j = 0; j < kTileKeys; ++j) scales_[j] = load<float>(tile.scales[j]);
+    for (int j = 0; j < kTileKeys; ++j) {
+      scales_[j] = p_.has_score_scales() ? load<float>(tile.scales[j]) : 1;
+    }
+  }
+
+  void pack_decoded(const KeyTile& tile, int first) {
+    const std::byte* rows[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      std::byte* row = bytes_of(decoded_.row(i));
+      const StoredRow key = {tile.keys[first + i], tile.scales[first + i]};
+      if (key.data != kZeroRow) dequantise_row(key, p_.key_format, row);
+      rows[i] = key.data != kZeroRow ? row : kZeroRow;
+    }
+    pack_keys(rows, kOperandType, p_.dim, keys_, first, ahead_);
   }
 
   void score_row(int r, int first, const KeyTile& tile) {
     const int64_t row = group_.first_row + r;
-    std::byte* out = p_.scores.row(row) + 4 * (p_.first_column(group_.span) + first);
-    prefetch_for_writing(out, 4 * kTileKeys);
+    const int score_bytes = size_of(p_.scores.dtype);
+    std::byte* out = p_.scores.row(row) + score_bytes * (p_.first_column(group_.span) + first);
+    prefetch_for_writing(out, score_bytes * kTileKeys);
+    const Floats floor = splat(p_.relu ? 0 : -kInfinity);
     Floats sums[kVectors] = {};
     for (int head = 0; head < p_.heads; head += kBlockRows) {
       const int heads = smaller(kBlockRows, p_.heads - head);
       const Matrix queries = queries_.from(r * head_rows_ + head);
       multiply({queries, keys_, products_, heads, {0, depth_of(p_.dim)}, {0, kTileKeys}}, ahead_);
-      add_heads(products_, &weights_[r * p_.heads + head], heads, sums);
+      add_heads(products_, &weights_[r * p_.heads + head], heads, floor, sums);
     }
 
     const int count = smaller(kTileKeys, lengths_[r] - first);
@@ -165,7 +184,11 @@ class GroupScorer {
       if (j >= count) break;
       const Floats scores = choose(static_cast<LaneMask>(tile.masked >> j), splat(-kInfinity),
                                    sums[v] * load_vector(scales_ + j));
-      store_floats<DType::kF32>(out, j, count, scores);
+      if (p_.scores.dtype == DType::kF32) {
+        store_floats<DType::kF32>(out, j, count, scores);
+      } else {
+        store_floats<DType::kBF16>(out, j, count, scores);
+      }
     }
   }
 
@@ -178,6 +201,7 @@ class GroupScorer {
   ScratchMatrix queries_;
   ScratchPanels keys_;
   ScratchMatrix products_;
+  ScratchMatrix decoded_;  // A few mx keys, on their way to keys_.
   Prefetcher ahead_;
   int lengths_[kMaxGroupRows];
   alignas(kVectorBytes) float scales_[kTileKeys];
@@ -207,8 +231,11 @@ int64_t find_groups(const IndexScoresParams& p, const Faults& faults, Group* gro
 }
 
 void fill_unscored(const IndexScoresParams& p, int64_t row) {
-  const auto fill = [scores = p.scores.row(row)](int64_t begin, int64_t end) {
-    for (int64_t column = begin; column < end; ++column) store(scores + 4 * column, -kInfinity);
+  const auto fill = [scores = p.scores.row(row), dtype = p.scores.dtype](int64_t begin,
+                                                                         int64_t end) {
+    for (int64_t column = begin; column < end; ++column) {
+      store_float(scores, dtype, column, -kInfinity);
+    }
   };
   const RowSpan span = p.spans.at(row, Faults{});
   const int64_t first = span.length > 0 ? p.first_column(span) : 0;

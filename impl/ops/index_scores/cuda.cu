@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kFillThreads)
   std::byte* row = p.scores.row(blockIdx.x);
   for (int64_t i = blockIdx.y * kFillThreads + threadIdx.x; i < p.width - span.length;
        i += gridDim.y * kFillThreads) {
-    store_float(row, DType::kF32, i < first_scored ? i : i + span.length, -kInfinity);
+    store_float(row, p.scores.dtype, i < first_scored ? i : i + span.length, -kInfinity);
   }
 }
 

@@ -14,22 +14,42 @@ struct IndexScoresParams {
   int heads = 0;      // Hi
   int dim = 0;        // D
   int64_t width = 0;  // W
-  Rows query;         // fp8 or floats.
+  // In these two formats, scales that were left out are Scale::kNone.
+  Format query_format;
+  Format key_format;  // Its codes are the query's, or fp8 in a cache.
+  Rows query;
+  Rows query_scales;
   FloatTable weights;
   RowSpans spans;  // Cut to the keys, and to the columns of `scores`.
 
-  IndexCache cache;  // Paged keys, which are fp8 whatever the query is.
+  IndexCache cache;  // Paged keys.
   IntTable page_table;
-  Rows keys;  // Flat keys, of the query's dtype.
+  Rows keys;  // Flat keys.
   int64_t key_count = 0;
-  FloatVector key_scales;
+  Rows key_scales;
 
+  bool relu = true;
+  bool full_precision = false;
   bool fill = false;
   bool absolute_columns = false;
   int64_t skip_up_to = 0;  // Rows no longer than this need not be scored; 0 when `fill` is set.
-  OutRows scores;
+  OutRows scores;          // fp32 or bf16.
 
   bool empty() const { return rows == 0; }
+  // Whether some numbers are codes times the scale of their group of 32, or are fp4.
+  IXA_INLINE bool is_mx() const {
+    return key_format.code == Code::kFp4 || key_format.scale == Scale::kE8m0 || query_scales;
+  }
+  IXA_INLINE StoredRow head(int64_t row, int head) const {
+    return {query.row(row, head), query_scales.row(row, head)};
+  }
+  // An fp32 scale is the whole key's and multiplies the score, so it is no part of the numbers.
+  IXA_INLINE bool has_score_scales() const { return key_format.scale == Scale::kF32; }
+  IXA_INLINE Format key_numbers() const {
+    Format format = key_format;
+    if (has_score_scales()) format.scale = Scale::kNone;
+    return format;
+  }
   IXA_INLINE int64_t first_column(const RowSpan& span) const {
     return absolute_columns ? span.start : 0;
   }

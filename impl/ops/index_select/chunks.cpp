@@ -27,6 +27,7 @@ IndexSelectParams chunk_of(const IndexSelectParams& whole, int64_t first, int64_
   IndexScoresParams& scoring = chunk.scoring;
   scoring.rows = count;
   scoring.query = scoring.query.from(first);
+  scoring.query_scales = scoring.query_scales.from(first);
   scoring.weights.data = scoring.weights.row(first).data;
   scoring.spans = scoring.spans.from(first);
   scoring.scores = {scores, {stride}, DType::kF32};

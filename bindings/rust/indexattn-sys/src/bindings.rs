@@ -703,6 +703,11 @@ pub struct ixa_index_scores_args {
     pub fill: ixa_bool,
     pub absolute_columns: ixa_bool,
     pub scores: *mut DLTensor,
+    pub query_scales: *const DLTensor,
+    pub index_format: ixa_index_format,
+    pub no_relu: ixa_bool,
+    pub full_precision: ixa_bool,
+    pub reserved: i32,
 }
 impl Default for ixa_index_scores_args {
     fn default() -> Self {
@@ -756,6 +761,11 @@ pub struct ixa_index_select_args {
     pub indices: *mut DLTensor,
     pub slots: *mut DLTensor,
     pub values: *mut DLTensor,
+    pub query_scales: *const DLTensor,
+    pub index_format: ixa_index_format,
+    pub no_relu: ixa_bool,
+    pub full_precision: ixa_bool,
+    pub reserved: i32,
 }
 impl Default for ixa_index_select_args {
     fn default() -> Self {

@@ -67,6 +67,19 @@ pub enum ScaleFormat {
     Pow2 = 1,
 }
 
+/// The layout of index keys. A page holds P rows of codes, then P rows of scales.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IndexFormat {
+    /// D fp8 codes; one float32 scale.
+    #[default]
+    Fp8 = 0,
+    /// D fp8 codes; an e8m0 scale for each 32.
+    Mxfp8 = 1,
+    /// D fp4 codes, two to a byte; an e8m0 scale for each 32.
+    Mxfp4 = 2,
+}
+
 /// The dims that RoPE pairs. It turns (a, b) into (a cos - b sin, a sin + b cos) on the first
 /// 2r dims. Models differ, so there is no default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -608,7 +621,8 @@ impl<'a, M> IndexQuery<'a, M> {
 }
 
 /// Scores each row's keys: scores\[r, j\] = key_scale\[j\] \* sum over h of weights\[r, h\] \*
-/// max(0, query\[r, h\] . key\[j\]), for j < row_lens\[r\].
+/// max(0, query\[r, h\] . key\[j\]), for j < row_lens\[r\]. In an mx format, queries and keys
+/// are their codes times their groups' scales, and key_scale is 1.
 ///
 /// Adjacent rows of one request share their reads of the keys. A score does not depend on the
 /// rest of the batch. Faults name the row.
@@ -621,13 +635,13 @@ pub struct IndexScores<'a, M> {
 operator!(IndexScores, ixa_index_scores_args, ixa_index_scores, ixa_index_scores_workspace);
 
 impl<'a, M> IndexScores<'a, M> {
-    /// `query`: \[R, Hi, D\] fp8 or float.
+    /// `query`: \[R, Hi, D\] fp8 or float. In mxfp4 it is \[R, Hi, D / 2\] uint8.
     ///
     /// `weights`: \[R, Hi\] float. The weights from index_query.
     ///
     /// `row_lens`: \[R\] int. The positions that each row scores; negative counts as 0.
     ///
-    /// `scores`: \[R, W\] float32.
+    /// `scores`: \[R, W\] float32. It may also be bfloat16, which gets the float32 score, rounded.
     pub fn new(
         query: &'a Tensor<M>,
         weights: &'a Tensor<M>,
@@ -642,7 +656,8 @@ impl<'a, M> IndexScores<'a, M> {
         builder
     }
 
-    /// \[pages, (D + 4) \* P\] bytes. Paged keys: the index cache.
+    /// \[pages, (D + 4) \* P\] bytes. Paged keys: the index cache, whose width follows
+    /// index_format. It may also be floats \[pages, P, D\], as query.
     pub fn cache(mut self, cache: &'a Tensor<M>) -> Self {
         self.args.cache = cache.as_raw();
         self
@@ -666,7 +681,8 @@ impl<'a, M> IndexScores<'a, M> {
         self
     }
 
-    /// \[N\] float32. The scales of flat keys, by default 1.
+    /// \[N\] float32. The scales of flat keys, by default 1. In an mx format it is \[N, D / 32\]
+    /// uint8.
     pub fn key_scales(mut self, key_scales: &'a Tensor<M>) -> Self {
         self.args.key_scales = key_scales.as_raw();
         self
@@ -689,6 +705,31 @@ impl<'a, M> IndexScores<'a, M> {
         self.args.absolute_columns = absolute_columns.into();
         self
     }
+
+    /// \[R, Hi, D / 32\] uint8. The query's scales in an mx format, by default 1.
+    pub fn query_scales(mut self, query_scales: &'a Tensor<M>) -> Self {
+        self.args.query_scales = query_scales.as_raw();
+        self
+    }
+
+    /// The format of quantised keys. The query has an mx format too.
+    pub fn index_format(mut self, index_format: IndexFormat) -> Self {
+        self.args.index_format = index_format as i32;
+        self
+    }
+
+    /// Leave out the max(0, .).
+    pub fn no_relu(mut self, no_relu: bool) -> Self {
+        self.args.no_relu = no_relu.into();
+        self
+    }
+
+    /// Sum the products as exactly as float32 does. By default, Hopper's fp8 tensor cores keep
+    /// about 14 bits below the largest product, and are twice as fast.
+    pub fn full_precision(mut self, full_precision: bool) -> Self {
+        self.args.full_precision = full_precision.into();
+        self
+    }
 }
 
 /// index_scores and topk in one call, with the same result and no R x W matrix. It prefers at
@@ -702,7 +743,7 @@ pub struct IndexSelect<'a, M> {
 operator!(IndexSelect, ixa_index_select_args, ixa_index_select, ixa_index_select_workspace);
 
 impl<'a, M> IndexSelect<'a, M> {
-    /// `query`: \[R, Hi, D\] fp8 or float.
+    /// `query`: \[R, Hi, D\] fp8 or float. In mxfp4 it is \[R, Hi, D / 2\] uint8.
     ///
     /// `weights`: \[R, Hi\] float. The weights from index_query.
     ///
@@ -723,7 +764,8 @@ impl<'a, M> IndexSelect<'a, M> {
         builder
     }
 
-    /// \[pages, (D + 4) \* P\] bytes. Paged keys: the index cache.
+    /// \[pages, (D + 4) \* P\] bytes. Paged keys: the index cache, whose width follows
+    /// index_format. It may also be floats \[pages, P, D\], as query.
     pub fn cache(mut self, cache: &'a Tensor<M>) -> Self {
         self.args.cache = cache.as_raw();
         self
@@ -747,7 +789,8 @@ impl<'a, M> IndexSelect<'a, M> {
         self
     }
 
-    /// \[N\] float32. The scales of flat keys, by default 1.
+    /// \[N\] float32. The scales of flat keys, by default 1. In an mx format it is \[N, D / 32\]
+    /// uint8.
     pub fn key_scales(mut self, key_scales: &'a Tensor<M>) -> Self {
         self.args.key_scales = key_scales.as_raw();
         self
@@ -798,6 +841,31 @@ impl<'a, M> IndexSelect<'a, M> {
     /// \[R, k\] float32. The winners' scores, then -inf.
     pub fn values(mut self, values: &'a mut TensorMut<M>) -> Self {
         self.args.values = values.as_raw_mut();
+        self
+    }
+
+    /// \[R, Hi, D / 32\] uint8. The query's scales in an mx format, by default 1.
+    pub fn query_scales(mut self, query_scales: &'a Tensor<M>) -> Self {
+        self.args.query_scales = query_scales.as_raw();
+        self
+    }
+
+    /// The format of quantised keys. The query has an mx format too.
+    pub fn index_format(mut self, index_format: IndexFormat) -> Self {
+        self.args.index_format = index_format as i32;
+        self
+    }
+
+    /// Leave out the max(0, .).
+    pub fn no_relu(mut self, no_relu: bool) -> Self {
+        self.args.no_relu = no_relu.into();
+        self
+    }
+
+    /// Sum the products as exactly as float32 does. By default, Hopper's fp8 tensor cores keep
+    /// about 14 bits below the largest product, and are twice as fast.
+    pub fn full_precision(mut self, full_precision: bool) -> Self {
+        self.args.full_precision = full_precision.into();
         self
     }
 }

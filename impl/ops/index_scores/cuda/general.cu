@@ -11,6 +11,7 @@ constexpr int kTileDims = kWarp;
 
 struct Tiles {
   const std::byte* key_rows[kTileKeys];  // Null for a key that is not read.
+  const std::byte* key_scales[kTileKeys];
   float keys[kTileKeys][kTileDims + 1];
   alignas(16) float query[kTileHeads][kTileDims];
 };
@@ -19,16 +20,17 @@ struct Tiles {
 __device__ void load_tiles(Tiles& tiles, const IndexScoresParams& p, int64_t row, int first_head,
                            int first_dim) {
   constexpr int kWarps = kTileKeys / kWarp;
-  const DType key_dtype = p.cache ? DType::kFp8 : p.keys.dtype;
+  const Format key_format = p.key_numbers();
   const int dim = first_dim + lane_id();
   for (int i = threadIdx.x / kWarp; i < kTileKeys; i += kWarps) {
-    const std::byte* key = tiles.key_rows[i];
-    tiles.keys[i][lane_id()] = key != nullptr && dim < p.dim ? load_float(key, key_dtype, dim) : 0;
+    const StoredRow key = {tiles.key_rows[i], tiles.key_scales[i]};
+    tiles.keys[i][lane_id()] =
+        key.data != nullptr && dim < p.dim ? number(key_format, key, dim) : 0;
   }
   for (int i = threadIdx.x / kWarp; i < kTileHeads; i += kWarps) {
     const bool exists = first_head + i < p.heads && dim < p.dim;
     tiles.query[i][lane_id()] =
-        exists ? load_float(p.query.row(row, first_head + i), p.query.dtype, dim) : 0;
+        exists ? number(p.query_format, p.head(row, first_head + i), dim) : 0;
   }
 }
 
@@ -53,7 +55,8 @@ __device__ float sum_heads(Tiles& tiles, const IndexScoresParams& p, int64_t row
         first_head + lane_id() < p.heads ? p.weights.row(row)[first_head + lane_id()] : 0;
 #pragma unroll
     for (int h = 0; h < kTileHeads; ++h) {
-      const float added = fmaf(relu(products[h]), __shfl_sync(kAllLanes, weight, h), sum);
+      const float added =
+          fmaf(at_least(products[h], floor_of(p)), __shfl_sync(kAllLanes, weight, h), sum);
       if (first_head + h < p.heads) sum = added;
     }
   }
@@ -77,10 +80,11 @@ __global__ void __launch_bounds__(kTileKeys)
         place_of(p, origin, position, needed ? page_of(p, origin, position).value() : -1);
     const bool present = key.state == KeyState::kPresent;
     tiles.key_rows[threadIdx.x] = present ? key.elements : nullptr;
+    tiles.key_scales[threadIdx.x] = key.scale;
     const float sum = sum_heads(tiles, p, row);
     if (!needed) continue;
-    const float scale = present && key.scale != nullptr ? load_unaligned<float>(key.scale) : 1;
-    store_float(p.scores.row(row), DType::kF32, p.first_column(span) + position,
+    const float scale = present && p.has_score_scales() ? load_unaligned<float>(key.scale) : 1;
+    store_float(p.scores.row(row), p.scores.dtype, p.first_column(span) + position,
                 present ? sum * scale : missing_score(key.state, faults, row));
   }
 }

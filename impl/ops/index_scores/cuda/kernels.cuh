@@ -3,6 +3,7 @@
 #pragma once
 
 #include "impl/cuda/collectives/warp.cuh"
+#include "impl/formats/catalogue.h"
 #include "impl/ops/index_scores/params.h"
 
 namespace ixa::cuda::index_scores {
@@ -39,7 +40,7 @@ __device__ __forceinline__ float missing_score(KeyState state, const Faults& fau
 struct KeyPlace {
   KeyState state = KeyState::kPadding;
   const std::byte* elements = nullptr;
-  const std::byte* scale = nullptr;  // Null for a scale of 1.
+  const std::byte* scale = nullptr;  // Null for flat keys that have none.
 };
 
 // The page that holds a row's `position`; 0 for flat keys. `origin` is the row of the page table,
@@ -55,16 +56,27 @@ __device__ __forceinline__ KeyPlace place_of(const IndexScoresParams& p, int64_t
   if (!p.cache) {
     const int64_t key = origin + position;
     return {page < 0 ? KeyState::kPadding : KeyState::kPresent, p.keys.row(key),
-            advance(p.key_scales.data, key * p.key_scales.stride)};
+            p.key_scales.row(key)};
   }
   const int64_t offset = p.cache.page_size.remainder(position);
   return {state_of_page(p.cache, page), p.cache.codes(page, offset), p.cache.scale(page, offset)};
 }
 
+// Number `i` of a query's head or of a key. The only scales among the numbers are mx scales.
+__device__ __forceinline__ float number(const Format& format, StoredRow row, int i) {
+  constexpr int kGroup = describe(IndexFormat::kMxfp8, 0).group;
+  const float code = load_code(format, row.data, i);
+  return format.scale == Scale::kE8m0 ? code * load_scale(Scale::kE8m0, row.scales, i / kGroup)
+                                      : code;
+}
+
+// What no product may fall below.
+IXA_INLINE float floor_of(const IndexScoresParams& p) { return p.relu ? 0 : -kInfinity; }
+
 // Unlike fmaxf, this keeps a NaN.
-__device__ __forceinline__ float relu(float x) {
+__device__ __forceinline__ float at_least(float x, float floor) {
   float result;
-  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(x));
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(x), "f"(floor));
   return result;
 }
 

@@ -173,7 +173,7 @@ class KeyLoader {
     }
     if (lane_id() >= kShare) return;
     ring.states[stage][own_key()] = place.state;
-    if (present && place.scale != nullptr) {
+    if (present && p_.has_score_scales()) {
       copy4_async(shared_address(&ring.scales[stage][own_key()]), place.scale);
     } else {
       ring.scales[stage][own_key()] = 1;
@@ -213,7 +213,8 @@ __device__ __forceinline__ float sum_heads(Ring<kKeys>& ring, int stage, int fir
         mma<kMath>(products[i], a, b[d], b[d + 1]);
       }
     }
-    add_heads<kHeadsAtOnce>(sums, products[0], query.weights + first / 4, relu);
+    add_heads<kHeadsAtOnce>(sums, products[0], query.weights + first / 4,
+                            [](float x) { return at_least(x, 0); });
   }
   const float half = sum_and_deal(sums.x, sums.y, 1);
   return half + __shfl_xor_sync(kAllLanes, half, 2);
@@ -295,14 +296,14 @@ void launch_scores(const Call& call, const IndexScoresParams& p) {
 }  // namespace
 
 bool suits_mma_scores(const Device& /*device*/, const IndexScoresParams& p) {
-  return p.query.dtype != DType::kF32 && p.heads <= kHeads && p.dim <= kDims &&
-         p.dim % kPieceDims == 0 && p.query.aligned(16) && p.cache.aligned(16) &&
-         p.keys.aligned(16) && Schedule<Tiling<DType::kF16>>::fits(p);
+  return !p.is_mx() && p.relu && p.scores.dtype == DType::kF32 && p.query.dtype != DType::kF32 &&
+         p.heads <= kHeads && p.dim <= kDims && p.dim % kPieceDims == 0 && p.query.aligned(16) &&
+         p.cache.aligned(16) && p.keys.aligned(16) && Schedule<Tiling<DType::kF16>>::fits(p);
 }
 
 void run_mma_scores(const Call& call, const IndexScoresParams& p) {
   using enum DType;
-  if (p.cache || p.query.dtype == kFp8) {
+  if (p.key_format.code == Code::kFp8) {
     return p.query.dtype == kBF16 ? launch_scores<kFp8, kBF16>(call, p)
                                   : launch_scores<kFp8, kF16>(call, p);
   }

@@ -180,7 +180,7 @@ class Producer {
         const int key = i + lane_id();
         if (p_.key_scales && first_key + key < p_.key_count) {
           copy4_async(shared_address(&shared_.scales[stage][key]),
-                      p_.key_scales.data + (first_key + key) * p_.key_scales.stride);
+                      p_.key_scales.row(first_key + key));
         }
       }
       filled.hold_for_copies();
@@ -329,7 +329,9 @@ struct TileWalk {
   __device__ __forceinline__ KeyFacts facts() const {
     return {tile_start, shared.scales[turn.stage()][own_key()], shared.present[turn.stage()]};
   }
+  // The scales were read by ordinary loads, and a bulk copy will overwrite them.
   __device__ __forceinline__ void release() const {
+    fence_async_proxy();
     __syncwarp();
     if (lane_id() == 0) shared.drained[turn.stage()].arrive(arrivals);
   }
@@ -488,9 +490,9 @@ bool suits_bulk_copies(const IndexScoresParams& p) {
 }  // namespace
 
 bool suits_wgmma_scores(const Device& device, const IndexScoresParams& p) {
-  return device.tier == Tier::kSm90a && p.query.dtype == DType::kFp8 && p.dim == kDims &&
-         p.heads <= 64 && p.query.aligned(16) && suits_bulk_copies(p) &&
-         Schedule<Tiling<64, Wide>>::fits(p);
+  return device.has_wgmma() && p.query.dtype == DType::kFp8 && !p.is_mx() && p.relu &&
+         !p.full_precision && p.scores.dtype == DType::kF32 && p.dim == kDims && p.heads <= 64 &&
+         p.query.aligned(16) && suits_bulk_copies(p) && Schedule<Tiling<64, Wide>>::fits(p);
 }
 
 void run_wgmma_scores(const Call& call, const IndexScoresParams& p) {

@@ -1,0 +1,209 @@
+// index_scores over each format of keys, with its options, and off the models' shapes.
+#include <cmath>
+
+#include "cases/index_scores.h"
+#include "suite.h"
+
+namespace ixa_test {
+namespace {
+
+constexpr ixa_index_format kMxFormats[] = {IXA_INDEX_FORMAT_MXFP8, IXA_INDEX_FORMAT_MXFP4};
+
+struct Keys {
+  Type type = kFp8;  // Of the query.
+  ixa_index_format format = IXA_INDEX_FORMAT_FP8;
+  bool floats = false;
+};
+
+constexpr Keys kEveryKind[] = {{kFp8},
+                               {kFp8, IXA_INDEX_FORMAT_MXFP8},
+                               {kFp8, IXA_INDEX_FORMAT_MXFP4},
+                               {kBf16},
+                               {kF16},
+                               {kF32},
+                               {.type = kBf16, .floats = true},
+                               {.type = kF16, .floats = true},
+                               {.type = kF32, .floats = true}};
+
+Scoring scoring_of(Maker& make, const Keys& keys, ScoringShape shape) {
+  shape.type = keys.type;
+  shape.format = keys.format;
+  shape.float_cache = keys.floats;
+  return {make, shape};
+}
+
+TIER_TEST(IndexScores, EveryKindOfKeysAndEveryOption) {
+  Maker make;
+  for (const Keys& keys : kEveryKind) {
+    for (int variant = 0; variant < 4; ++variant) {
+      Scoring scoring = scoring_of(make, keys,
+                                   {.contexts = {device.sized(150, 300, 2100), 77},
+                                    .rows_each = {device.sized(3, 5, 37), 1},
+                                    .heads = make.pick({32, 64}),
+                                    .page_size = variant % 2 * 64});
+      scoring.full_precision = variant >= 2;
+      scoring.no_relu = variant == 3;
+      IndexScores c(make, scoring, scoring.longest_row(), variant == 1 ? kBf16 : kF32);
+      c.fill = make.one_in(2);
+      expect_right(device, c);
+    }
+  }
+}
+
+TIER_TEST(IndexScores, AnyHeadsDimsAndPages) {
+  const Ints sizes[] = {{1, 128, 128}, {4, 128, 1},   {12, 64, 2}, {24, 96, 16},
+                        {72, 128, 32}, {128, 128, 8}, {8, 256, 0}, {64, 160, 48}};
+  uint64_t seed = 0;
+  for (const Keys& keys : kEveryKind) {
+    for (const Ints& size : sizes) {
+      ++seed;
+      Maker make(seed, seed % 3 == 0 ? Layout::kMisaligned : Layout::kCompact);
+      const Scoring scoring = scoring_of(make, keys,
+                                         {.contexts = {device.sized(70, 150, 900), 33},
+                                          .rows_each = {device.sized(2, 3, 35), 1},
+                                          .heads = size[0],
+                                          .dim = size[1],
+                                          .page_size = size[2]});
+      expect_right(device, IndexScores(make, scoring));
+    }
+  }
+}
+
+TIER_TEST(IndexScores, FullPrecisionKeepsSmallProductsBesideLargeOnes) {
+  Scoring scoring;
+  scoring.query = reals(kFp8, {1, 1, 128}, {1});
+  scoring.keys = reals(kFp8, {1, 128}, {1});
+  store(kFp8, scoring.query.at(0, 0, 0), 128);
+  store(kFp8, scoring.query.at(0, 0, 127), -128);
+  for (const int64_t dim : {0, 127}) store(kFp8, scoring.keys.at(0, dim), 128);
+  scoring.weights = reals(kF32, {1, 1}, {1});
+  scoring.row_lens = ints({1});
+  scoring.full_precision = true;
+  Maker make;
+  const IndexScores c(make, scoring);
+  require_close("scores", run(device, c)[c.scores], {126}, 0);
+}
+
+TIER_TEST(IndexScores, NoReluKeepsNegativeProducts) {
+  for (const Type type : {kFp8, kBf16, kF32}) {
+    Scoring scoring;
+    scoring.query = reals(type, {1, 2, 128}, {0});
+    scoring.query.slice(2, 0, 1).assign({1, -1});
+    scoring.weights = reals(kF32, {1, 2}, {2, 1});
+    scoring.keys = reals(type, {3, 128}, {0});
+    scoring.keys.slice(1, 0, 1).assign({2, -3, 1});
+    scoring.row_lens = ints({3});
+    scoring.no_relu = true;
+    Maker make;
+    const IndexScores c(make, scoring);
+    require_close("scores", check(device, c)[c.scores], {2, -3, 1}, 0);
+  }
+}
+
+// Row r and key j hold one code each, at the same dim, which moves through the head.
+TIER_TEST(IndexScores, ProductsOfFp4CodesAreExact) {
+  Maker make;
+  for (const int64_t dim : {0, 1, 6, 43, 77, 124}) {
+    Scoring scoring(make, {.contexts = {16},
+                           .rows_each = {16},
+                           .heads = 1,
+                           .page_size = 0,
+                           .format = IXA_INDEX_FORMAT_MXFP4});
+    scoring.no_relu = true;
+    scoring.row_lens.fill(16);
+    scoring.weights.fill(1);
+    for (const Tensor& codes : {scoring.query, scoring.keys}) {
+      codes.fill(0);
+      for (int code = 0; code < 16; ++code) codes.row(code)[dim / 2] = code << (dim % 2 * 4);
+    }
+    Reals expected;
+    for (int r = 0; r < 16; ++r) {
+      for (int j = 0; j < 16; ++j) {
+        const int64_t exponent =
+            scoring.query_scales.at(r)[dim / 32] + scoring.key_scales.at(j)[dim / 32] - 2 * 127;
+        expected.push_back(std::ldexp(fp4_value(r) * fp4_value(j), static_cast<int>(exponent)));
+      }
+    }
+    const IndexScores c(make, scoring);
+    require_close("scores", run(device, c)[c.scores], expected, 0);
+  }
+}
+
+// Each group's scale rises in the keys as much as it falls in the query, so every group counts.
+TIER_TEST(IndexScores, MxScalesMayLieFarApart) {
+  const Ints offsets[] = {{0, 9, -9, 3}, {0, 40, -40, 20}, {100, 100, 100, 100}, {-100, 0, 0, 100}};
+  Maker make;
+  for (const ixa_index_format format : kMxFormats) {
+    for (const Ints& offset : offsets) {
+      const Scoring scoring(
+          make,
+          {.contexts = {150, 9}, .rows_each = {3}, .heads = 8, .page_size = 0, .format = format});
+      for (int64_t g = 0; g < 4; ++g) {
+        for (int64_t j = 0; j < scoring.key_scales.rows(); ++j) {
+          scoring.key_scales.row(j)[g] += offset[g];
+        }
+        for (int64_t h = 0; h < scoring.query_scales.rows(); ++h) {
+          scoring.query_scales.row(h)[g] -= offset[g];
+        }
+      }
+      expect_right(device, IndexScores(make, scoring));
+    }
+  }
+}
+
+TIER_TEST(IndexScores, OddMxScalesAffectOnlyTheirKeys) {
+  Maker make;
+  for (const ixa_index_format format : kMxFormats) {
+    const Scoring scoring(make, {.contexts = {200}, .rows_each = {3}, .format = format});
+    const int64_t slot = scoring.page_table.integer(0, 1) * 64 + 7;
+    scoring.scales_at(slot)[2] = 0xFF;
+    scoring.scales_at(slot + 1)[1] = 0;
+    // A group of zeros, as index_key stores it.
+    scoring.scales_at(slot + 2)[0] = 1;
+    std::memset(scoring.codes_at(slot + 2), 0, scoring.query.width() / 4);
+    const IndexScores c(make, scoring);
+    const Tensor scores = check(device, c)[c.scores];
+    if (!std::isnan(scores.real(0, 71))) fail("a NaN scale gave ", scores.real(0, 71));
+  }
+}
+
+TIER_TEST(IndexSelect, EveryKindOfKeys) {
+  Maker make;
+  for (const Keys& keys : kEveryKind) {
+    const Scoring scoring =
+        scoring_of(make, keys, {.contexts = {400, 90}, .rows_each = {3, 2}, .heads = 32});
+    expect_right(device, IndexSelect(make, scoring, 64), {.workspace = Options::kMinimum});
+  }
+}
+
+TIER_TEST(IndexScores, FormatsThatDoNotGoTogetherAreRefused) {
+  Maker make;
+  const auto expect = [&](const ScoringShape& shape, ixa_status status, const std::string& words,
+                          const std::function<void(IndexScores&)>& spoil) {
+    IndexScores c(make, Scoring(make, shape));
+    spoil(c);
+    Placed(device, c).require_refusal(status, words);
+  };
+  const ScoringShape fp8 = {.contexts = {70}};
+  const ScoringShape fp4 = {.contexts = {70}, .page_size = 0, .format = IXA_INDEX_FORMAT_MXFP4};
+  const ScoringShape floats = {.contexts = {70}, .type = kBf16, .float_cache = true};
+  expect(fp8, IXA_INVALID_ARGUMENT, "query_scales: it needs an index_format", [](IndexScores& c) {
+    c.query_scales = Tensor(kU8, {1, 64, 4});
+  });
+  expect(fp8, IXA_INVALID_ARGUMENT, "index_format: ", [](IndexScores& c) { c.index_format = 3; });
+  expect(fp8, IXA_INVALID_DTYPE,
+         "scores: ", [](IndexScores& c) { c.scores = Tensor(kF16, c.scores.shape); });
+  expect(fp4, IXA_INVALID_DTYPE, "query: ", [](IndexScores& c) { c.query = c.query.as(kFp8); });
+  expect(fp4, IXA_INVALID_ARGUMENT, "index_format: mxfp4 needs rows of 32",
+         [](IndexScores& c) { c.query = c.query.slice(2, 0, 20); });
+  expect(fp4, IXA_INVALID_ARGUMENT, "query_scales: expected shape",
+         [](IndexScores& c) { c.query_scales = c.query_scales.slice(2, 0, 3); });
+  expect(fp4, IXA_INVALID_DTYPE,
+         "key_scales: ", [](IndexScores& c) { c.key_scales = Tensor(kF32, {70}); });
+  expect(floats, IXA_INVALID_DTYPE, "cache: ", [](IndexScores& c) { c.query = c.query.as(kF16); });
+  expect(floats, IXA_INVALID_DTYPE,
+         "query: ", [](IndexScores& c) { c.index_format = IXA_INDEX_FORMAT_MXFP8; });
+}
+
+}  // namespace
+}  // namespace ixa_test
