@@ -34,6 +34,14 @@ if have_cuda
   add_project_arguments('-DIXA_HAVE_CUDA', language: ['cpp', 'cuda'])
 endif
 
+# The static library keeps its inner symbols to itself, which GNU unique symbols would resist.
+wants_static = get_option('default_library') != 'shared'
+wants_shared = get_option('default_library') != 'static'
+if wants_static and cpp.get_id() == 'gcc'
+  add_project_arguments('-fno-gnu-unique', language: 'cpp')
+  add_project_arguments('-Xcompiler=-fno-gnu-unique', language: 'cuda')
+endif
+
 # Package metadata misreports DLPack's version, so ask the header itself.
 dlpack_probe = '''#include <dlpack/dlpack.h>
 static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "");'''
@@ -55,6 +63,6 @@ subdir('capi/package')
 if get_option('python').allowed()
   subdir('bindings/python')
 endif
-if get_option('tests').allowed()
+if get_option('tests').disable_auto_if(meson.is_subproject()).allowed()
   subdir('tests')
 endif

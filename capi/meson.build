@@ -35,7 +35,8 @@ indexattn_lib = shared_library(
   link_args: ['-Wl,--version-script=' + exports_map, '-Wl,-z,nodelete'],
   link_depends: exports_map,
   version: meson.project_version(),
-  install: true,
+  build_by_default: wants_shared,
+  install: wants_shared,
 )
 
 indexattn_dep = declare_dependency(
@@ -43,3 +44,7 @@ indexattn_dep = declare_dependency(
   include_directories: public_include,
   dependencies: dlpack_dep,
 )
+
+if wants_shared
+  meson.override_dependency('indexattn', indexattn_dep, static: false)
+endif

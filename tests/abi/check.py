@@ -81,6 +81,7 @@ class Checks:
 
     def headers(self):
         strict = ["-fsyntax-only", "-Wall", "-Wextra", "-Wpadded", "-pedantic", "-Werror"]
+        strict.append("-Wcast-qual")
         for header in HEADERS:
             twice = f'#include "{header}"\n' * 2
             self.compile(twice, "-std=c99", *strict)

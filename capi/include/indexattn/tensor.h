@@ -29,11 +29,19 @@ static inline DLDataType ixa_dtype(DLDataTypeCode code, uint8_t bits) {
 #define IXA_INT64 ixa_dtype(kDLInt, 64)
 #define IXA_UINT8 ixa_dtype(kDLUInt, 8)
 
+/* Private. DLTensor's pointers are not const, and a direct cast would trip -Wcast-qual. */
+static inline void* ixa_without_const_(const void* pointer) {
+  return (void*)(uintptr_t)pointer; /* NOLINT(performance-no-int-to-ptr) */
+}
+
 /** A tensor with `strides` in elements. It points to `shape` and `strides`, so they must last. */
 static inline DLTensor ixa_tensor_strided(const void* data, DLDevice device, DLDataType dtype,
                                           int32_t ndim, const int64_t* shape,
                                           const int64_t* strides) {
-  const DLTensor tensor = {(void*)data, device, ndim, dtype, (int64_t*)shape, (int64_t*)strides, 0};
+  void* const numbers = ixa_without_const_(data);
+  int64_t* const sizes = (int64_t*)ixa_without_const_(shape);
+  int64_t* const steps = (int64_t*)ixa_without_const_(strides);
+  const DLTensor tensor = {numbers, device, ndim, dtype, sizes, steps, 0};
   return tensor;
 }
 
