@@ -56,12 +56,17 @@ ixa_context open_context(const ixa_context_options& options) {
   const Tier cap = tier_cap(options.max_tier, type == kDLCUDA);
   const auto threads =
       static_cast<int>(bounded("num_threads", options.num_threads, 0, kMaxThreads));
+  const HostPool host_pool = {options.run_on_pool, options.pool};
+  require(host_pool.run != nullptr || host_pool.pool == nullptr, "pool: needs run_on_pool");
+  require(host_pool.run == nullptr || type != kDLCUDA, "run_on_pool: only the CPU has threads");
+  require(host_pool.run == nullptr || threads > 0, "num_threads: expected the size of the pool");
   if (type == kDLCUDA) {
     const cuda::Gpu gpu = cuda::open_gpu(options.device_id, cap);
     return {gpu.device, gpu.name, gpu.default_faults};
   }
   require(options.device_id == 0, "device_id: expected 0 for the CPU");
-  return {{.tier = cpu::best_tier(cap), .threads = threads}, cpu::processor_name()};
+  return {{.tier = cpu::best_tier(cap), .threads = threads, .host_pool = host_pool},
+          cpu::processor_name()};
 }
 
 }  // namespace

@@ -57,6 +57,7 @@ test_sources += files(
   'stores_test.cpp',
   'suite.cpp',
   'support_test.cpp',
+  'thread_pool_test.cpp',
   'topk_test.cpp',
 )
 

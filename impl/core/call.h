@@ -24,10 +24,17 @@ constexpr const char* tier_name(Tier tier) {
   return nullptr;
 }
 
+// A host's threads, as ixa_context_options describes them.
+struct HostPool {
+  void (*run)(void* pool, int32_t threads, void (*task)(void* work), void* work) = nullptr;
+  void* pool = nullptr;
+};
+
 struct Device {
   Tier tier = Tier::kPortable;
   int id = 0;
-  int threads = 0;  // CPU: the cap, or 0 for OpenMP's setting.
+  int threads = 0;          // CPU: the cap, or 0 for OpenMP's setting.
+  HostPool host_pool = {};  // CPU: in place of OpenMP, if it has `run`.
 
   // A GPU, as its driver reports it. A cap of sm_80 also lowers `capability` and `shared_bytes` to
   // the least that any GPU has.

@@ -117,6 +117,16 @@ IXA_API const char* ixa_tier_name(ixa_tier tier);
 /** One device and tier. A context never changes, and threads may share it. */
 typedef struct ixa_context ixa_context;
 
+/** Takes pieces of a CPU call's work until none is left. It never waits for another thread. */
+typedef void (*ixa_task)(void* work);
+
+/**
+ * A host's thread pool. It calls task(work) on up to `threads` threads, best with the calling
+ * thread among them, and returns when those calls have. The caller then does whatever work is left,
+ * so a busy pool may make fewer calls, or none. Threads that share a context may be in it at once.
+ */
+typedef void (*ixa_run_on_pool)(void* pool, int32_t threads, ixa_task task, void* work);
+
 typedef struct ixa_context_options {
   int64_t struct_size;
   /** kDLCPU (or 0), or kDLCUDA. */
@@ -127,6 +137,11 @@ typedef struct ixa_context_options {
   ixa_tier max_tier;
   /** The most threads that a CPU call uses, up to 4096; 0 follows OpenMP's setting at each call. */
   int32_t num_threads;
+  /** Optional. Runs CPU calls in place of OpenMP, which then starts no thread. Needs num_threads.
+   */
+  ixa_run_on_pool run_on_pool;
+  /** Optional. The first argument of run_on_pool. It must last as long as the context. */
+  void* pool;
 } ixa_context_options;
 
 typedef struct ixa_context_info {

@@ -94,7 +94,7 @@ std::string processor_name() {
 #endif
 
 int thread_count(const Device& device) {
-  if (is_forked_child) return 1;
+  if (is_forked_child && device.host_pool.run == nullptr) return 1;
   return device.threads > 0 ? device.threads : omp_get_max_threads();
 }
 

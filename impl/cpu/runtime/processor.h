@@ -11,7 +11,7 @@ namespace ixa::cpu {
 Tier best_tier(Tier cap);
 std::string processor_name();
 
-// The threads that a call may use: one in a forked child.
+// The threads that a call may use: one in a forked child, unless they are the host's.
 int thread_count(const Device& device);
 
 namespace amx {

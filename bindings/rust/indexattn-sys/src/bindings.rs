@@ -130,14 +130,34 @@ extern "C" {
 pub struct ixa_context {
     _unused: [u8; 0],
 }
+pub type ixa_task = ::core::option::Option<unsafe extern "C" fn(work: *mut core::ffi::c_void)>;
+pub type ixa_run_on_pool = ::core::option::Option<
+    unsafe extern "C" fn(
+        pool: *mut core::ffi::c_void,
+        threads: i32,
+        task: ixa_task,
+        work: *mut core::ffi::c_void,
+    ),
+>;
 #[repr(C)]
-#[derive(Debug, Default, Copy, Clone)]
+#[derive(Debug, Copy, Clone)]
 pub struct ixa_context_options {
     pub struct_size: i64,
     pub device_type: i32,
     pub device_id: i32,
     pub max_tier: ixa_tier,
     pub num_threads: i32,
+    pub run_on_pool: ixa_run_on_pool,
+    pub pool: *mut core::ffi::c_void,
+}
+impl Default for ixa_context_options {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
