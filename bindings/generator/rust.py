@@ -112,12 +112,14 @@ def _builder(operator: Operator) -> str:
     return (
         f"{_doc(operator.doc)}#[must_use]\npub struct {name}<'a, M> {{\n"
         f"args: sys::{c_name}_args,\n{storage}_tensors: PhantomData<(&'a (), *mut M)>,\n}}\n\n"
-        f"operator!({name}, {c_name}_args, {c_name}, {c_name}_workspace);\n\n"
+        f"operator!({name}, {c_name}_args, {c_name}, {c_name}_workspace, {c_name}_kernel);\n\n"
         f"impl<'a, M> {name}<'a, M> {{\n{methods}}}\n"
     )
 
 
 def builders(operators: list[Operator]) -> str:
     used = {field.choice for operator in operators for field in operator.fields}
-    choices = [c for c in read_choices().values() if c in used or c.name == "tier"]
+    choices = [
+        c for c in read_choices().values() if c in used or c.name in ("tier", "index_format")
+    ]
     return "\n".join([_PRELUDE, *map(_enum, choices), *map(_builder, operators)])

@@ -1,3 +1,5 @@
+use std::mem::size_of;
+
 use crate::sys;
 
 /// The bits of a bfloat16.
@@ -32,25 +34,47 @@ impl Bf16 {
 }
 
 pub trait Sealed {
-    const TYPE_CODE: sys::DLDataTypeCode;
+    const DTYPE: DType;
 }
 
 /// What a tensor can hold. Every bit pattern of these types is a value, so masks are `u8`.
 pub trait Element: Sealed + Copy + Default + Send + Sync + 'static {}
 
 macro_rules! elements {
-    ($($code:ident: $($element:ty),+;)+) => {$($(
-        impl Sealed for $element {
-            const TYPE_CODE: sys::DLDataTypeCode = sys::$code;
+    ($($code:ident: $($element:ident as $dtype:ident),+;)+) => {
+        /// An [`Element`] type as a value, for tensors that are made from bytes.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum DType {$($(
+            #[doc = concat!("[`", stringify!($element), "`].")]
+            $dtype,
+        )+)+}
+
+        impl DType {
+            /// The bytes of one element.
+            pub const fn size(self) -> usize {
+                match self {$($(Self::$dtype => size_of::<$element>(),)+)+}
+            }
+
+            pub(crate) fn raw(self) -> sys::DLDataType {
+                let code = match self {$($(Self::$dtype)|+ => sys::$code,)+};
+                sys::DLDataType { code: code as u8, bits: 8 * self.size() as u8, lanes: 1 }
+            }
         }
-        impl Element for $element {}
-    )+)+};
+
+        $($(
+            impl Sealed for $element {
+                const DTYPE: DType = DType::$dtype;
+            }
+            impl Element for $element {}
+        )+)+
+    };
 }
 
 elements! {
-    kDLInt: i8, i16, i32, i64;
-    kDLUInt: u8, u16, u32, u64;
-    kDLFloat: F16, f32, f64;
-    kDLBfloat: Bf16;
-    kDLFloat8_e4m3fn: Fp8;
+    kDLInt: i8 as I8, i16 as I16, i32 as I32, i64 as I64;
+    kDLUInt: u8 as U8, u16 as U16, u32 as U32, u64 as U64;
+    kDLFloat: F16 as F16, f32 as F32, f64 as F64;
+    kDLBfloat: Bf16 as Bf16;
+    kDLFloat8_e4m3fn: Fp8 as Fp8;
 }

@@ -1,7 +1,7 @@
 use std::ffi::{c_char, CStr};
 use std::fmt;
 
-use crate::sys;
+use crate::{sys, Faults};
 
 /// What kind of failure an [`Error`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +30,7 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    faults: Option<Faults>,
 }
 
 /// The result of a call.
@@ -41,8 +42,13 @@ impl Error {
         self.kind
     }
 
+    /// The record behind an [`ErrorKind::Fault`] from a scope or from `Context::run`.
+    pub fn faults(&self) -> Option<Faults> {
+        self.faults
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: String) -> Self {
-        Self { kind, message }
+        Self { kind, message, faults: None }
     }
 
     pub(crate) fn invalid(message: String) -> Self {
@@ -57,6 +63,13 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Turns a host copy of a fault record into a result.
+pub(crate) fn check_record(record: [i64; 2]) -> Result<()> {
+    Faults::from_record(record).map_or(Ok(()), |faults| {
+        Err(Error { kind: ErrorKind::Fault, message: faults.to_string(), faults: Some(faults) })
+    })
+}
 
 /// # Safety
 /// `text` is a C string.

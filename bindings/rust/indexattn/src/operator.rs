@@ -1,3 +1,5 @@
+use std::ffi::c_char;
+
 use crate::sys;
 
 pub type Launch<Args> = unsafe extern "C" fn(
@@ -13,11 +15,18 @@ pub type Measure<Args> = unsafe extern "C" fn(
     *mut i64,
 ) -> sys::ixa_status;
 
+pub type NameKernel<Args> = unsafe extern "C" fn(
+    *const sys::ixa_context,
+    *const Args,
+    *mut *const c_char,
+) -> sys::ixa_status;
+
 /// A C argument struct, whose pointers are valid for as long as the builder that holds it.
 pub trait Sealed {
     type Args;
     const LAUNCH: Launch<Self::Args>;
     const MEASURE: Measure<Self::Args>;
+    const NAME_KERNEL: NameKernel<Self::Args>;
 
     fn args(&self) -> &Self::Args;
 }
@@ -27,11 +36,12 @@ pub trait Operator<M>: Sealed {}
 
 /// Ties a builder to its C struct and functions.
 macro_rules! operator {
-    ($builder:ident, $args:ident, $launch:ident, $measure:ident) => {
+    ($builder:ident, $args:ident, $launch:ident, $measure:ident, $name_kernel:ident) => {
         impl<M> $crate::operator::Sealed for $builder<'_, M> {
             type Args = sys::$args;
             const LAUNCH: $crate::operator::Launch<Self::Args> = sys::$launch;
             const MEASURE: $crate::operator::Measure<Self::Args> = sys::$measure;
+            const NAME_KERNEL: $crate::operator::NameKernel<Self::Args> = sys::$name_kernel;
 
             fn args(&self) -> &Self::Args {
                 &self.args

@@ -109,7 +109,7 @@ pub struct KvStore<'a, M> {
     _tensors: PhantomData<(&'a (), *mut M)>,
 }
 
-operator!(KvStore, ixa_kv_store_args, ixa_kv_store, ixa_kv_store_workspace);
+operator!(KvStore, ixa_kv_store_args, ixa_kv_store, ixa_kv_store_workspace, ixa_kv_store_kernel);
 
 impl<'a, M> KvStore<'a, M> {
     /// `latent`: \[T, Dv\] float. Or \[T, 1, Dv\].
@@ -159,7 +159,8 @@ operator!(
     SparseAttention,
     ixa_sparse_attention_args,
     ixa_sparse_attention,
-    ixa_sparse_attention_workspace
+    ixa_sparse_attention_workspace,
+    ixa_sparse_attention_kernel
 );
 
 impl<'a, M> SparseAttention<'a, M> {
@@ -294,7 +295,8 @@ operator!(
     ExtendAttention,
     ixa_extend_attention_args,
     ixa_extend_attention,
-    ixa_extend_attention_workspace
+    ixa_extend_attention_workspace,
+    ixa_extend_attention_kernel
 );
 
 impl<'a, M> ExtendAttention<'a, M> {
@@ -427,7 +429,8 @@ operator!(
     MergeAttention,
     ixa_merge_attention_args,
     ixa_merge_attention,
-    ixa_merge_attention_workspace
+    ixa_merge_attention_workspace,
+    ixa_merge_attention_kernel
 );
 
 impl<'a, M> MergeAttention<'a, M> {
@@ -467,7 +470,13 @@ pub struct IndexKey<'a, M> {
     _tensors: PhantomData<(&'a (), *mut M)>,
 }
 
-operator!(IndexKey, ixa_index_key_args, ixa_index_key, ixa_index_key_workspace);
+operator!(
+    IndexKey,
+    ixa_index_key_args,
+    ixa_index_key,
+    ixa_index_key_workspace,
+    ixa_index_key_kernel
+);
 
 impl<'a, M> IndexKey<'a, M> {
     /// `key`: \[T, D\] float.
@@ -555,7 +564,13 @@ pub struct IndexQuery<'a, M> {
     _tensors: PhantomData<(&'a (), *mut M)>,
 }
 
-operator!(IndexQuery, ixa_index_query_args, ixa_index_query, ixa_index_query_workspace);
+operator!(
+    IndexQuery,
+    ixa_index_query_args,
+    ixa_index_query,
+    ixa_index_query_workspace,
+    ixa_index_query_kernel
+);
 
 impl<'a, M> IndexQuery<'a, M> {
     /// `query`: \[R, Hi, D\] float.
@@ -632,7 +647,13 @@ pub struct IndexScores<'a, M> {
     _tensors: PhantomData<(&'a (), *mut M)>,
 }
 
-operator!(IndexScores, ixa_index_scores_args, ixa_index_scores, ixa_index_scores_workspace);
+operator!(
+    IndexScores,
+    ixa_index_scores_args,
+    ixa_index_scores,
+    ixa_index_scores_workspace,
+    ixa_index_scores_kernel
+);
 
 impl<'a, M> IndexScores<'a, M> {
     /// `query`: \[R, Hi, D\] fp8 or float. In mxfp4 it is \[R, Hi, D / 2\] uint8.
@@ -740,7 +761,13 @@ pub struct IndexSelect<'a, M> {
     _tensors: PhantomData<(&'a (), *mut M)>,
 }
 
-operator!(IndexSelect, ixa_index_select_args, ixa_index_select, ixa_index_select_workspace);
+operator!(
+    IndexSelect,
+    ixa_index_select_args,
+    ixa_index_select,
+    ixa_index_select_workspace,
+    ixa_index_select_kernel
+);
 
 impl<'a, M> IndexSelect<'a, M> {
     /// `query`: \[R, Hi, D\] fp8 or float. In mxfp4 it is \[R, Hi, D / 2\] uint8.
@@ -890,7 +917,13 @@ pub struct BatchMetadata<'a, M> {
     _tensors: PhantomData<(&'a (), *mut M)>,
 }
 
-operator!(BatchMetadata, ixa_batch_metadata_args, ixa_batch_metadata, ixa_batch_metadata_workspace);
+operator!(
+    BatchMetadata,
+    ixa_batch_metadata_args,
+    ixa_batch_metadata,
+    ixa_batch_metadata_workspace,
+    ixa_batch_metadata_kernel
+);
 
 impl<'a, M> BatchMetadata<'a, M> {
     /// `seq_lens`: \[B\] int. The tokens of each request; negative counts as 0.
@@ -1019,7 +1052,13 @@ pub struct GatherRows<'a, M> {
     _tensors: PhantomData<(&'a (), *mut M)>,
 }
 
-operator!(GatherRows, ixa_gather_rows_args, ixa_gather_rows, ixa_gather_rows_workspace);
+operator!(
+    GatherRows,
+    ixa_gather_rows_args,
+    ixa_gather_rows,
+    ixa_gather_rows_workspace,
+    ixa_gather_rows_kernel
+);
 
 impl<'a, M> GatherRows<'a, M> {
     /// `indices`: \[M\] int. A negative index gives zeros. So does one past a source, with a fault
@@ -1061,7 +1100,7 @@ pub struct Topk<'a, M> {
     _tensors: PhantomData<(&'a (), *mut M)>,
 }
 
-operator!(Topk, ixa_topk_args, ixa_topk, ixa_topk_workspace);
+operator!(Topk, ixa_topk_args, ixa_topk, ixa_topk_workspace, ixa_topk_kernel);
 
 impl<'a, M> Topk<'a, M> {
     /// `scores`: \[R, W\] float.
@@ -1154,7 +1193,13 @@ pub struct MapIndices<'a, M> {
     _tensors: PhantomData<(&'a (), *mut M)>,
 }
 
-operator!(MapIndices, ixa_map_indices_args, ixa_map_indices, ixa_map_indices_workspace);
+operator!(
+    MapIndices,
+    ixa_map_indices_args,
+    ixa_map_indices,
+    ixa_map_indices_workspace,
+    ixa_map_indices_kernel
+);
 
 impl<'a, M> MapIndices<'a, M> {
     /// `indices`: \[R, k\] int. Positions; a negative one gives -1.

@@ -1,47 +1,92 @@
-use std::cell::RefCell;
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::panic::{catch_unwind, resume_unwind, AssertUnwindSafe};
 use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
 
-use crate::error::{check, copy_text};
-use crate::tensor::compact_strides;
-use crate::{sys, Buffer, Context, Element, Error, ErrorKind, Operator, RawLaunch, Result};
+use crate::error::{check, check_record};
+use crate::layout::compact_strides;
+use crate::{sys, Buffer, Context, Element, Error, Operator, OwnedBuffer, RawLaunch, Result};
 use crate::{Tensor, TensorMut};
 
 /// A queue of work on a context's device, with its own workspace and fault record.
 ///
-/// A CPU context has streams too, so one program serves both devices.
+/// A CPU context has streams too, so one program serves both devices. A stream keeps its context
+/// alive. `'raw` bounds only one that was adopted.
 #[derive(Debug)]
-pub struct Stream<'context> {
-    context: &'context Context,
+pub struct Stream<'raw> {
+    context: Context,
     raw: *mut c_void,
-    workspace: RefCell<Buffer<'context, u8>>,
-    faults: Buffer<'context, i64>,
+    owned: bool,
+    workspace: Mutex<OwnedBuffer<u8>>,
+    faults: OwnedBuffer<i64>,
+    _raw: PhantomData<&'raw ()>,
 }
+
+/// A stream that borrows nothing, so a struct can hold it beside its context.
+pub type OwnedStream = Stream<'static>;
 
 // SAFETY: a CUDA stream belongs to no thread.
 unsafe impl Send for Stream<'_> {}
+// SAFETY: as above, and only a scope, which has the stream by `&mut`, touches the fault record.
+unsafe impl Sync for Stream<'_> {}
 
 /// Marks a view that only the [`Scope`] which made it can use.
+#[derive(Debug)]
 pub struct Scoped<'scope>(PhantomData<&'scope mut &'scope ()>);
 
 /// Lends buffers to a stream, and enqueues operators on it. See [`Stream::scope`].
-pub struct Scope<'scope, 'env: 'scope, 'context: 'env> {
-    stream: &'env Stream<'context>,
+#[derive(Debug)]
+pub struct Scope<'scope, 'env: 'scope, 'raw: 'env> {
+    stream: &'env Stream<'raw>,
     // Invariant, as in `std::thread::Scope`, so that no other lifetime can stand in for either.
     _lifetimes: PhantomData<(Scoped<'scope>, &'env mut &'env ())>,
+    _one_thread: PhantomData<*mut ()>,
 }
 
-impl<'context> Stream<'context> {
+impl<'raw> Stream<'raw> {
     /// A new stream on the context's device.
-    pub fn new(context: &'context Context) -> Result<Self> {
-        let workspace = RefCell::new(Buffer::uninitialized(context, 0)?);
-        let faults = Buffer::zeros(context, 2)?;
-        let mut raw = null_mut();
-        // SAFETY: the context is alive, and `raw` is a local.
-        check(unsafe { sys::ixa_stream_create(context.raw, &mut raw) })?;
-        Ok(Self { context, raw, workspace, faults })
+    pub fn new(context: &Context) -> Result<Self> {
+        // SAFETY: every device has the default stream.
+        let mut stream = unsafe { Self::adopt(context, null_mut()) }?;
+        // SAFETY: the context is alive, and the other pointer is to a local.
+        check(unsafe { sys::ixa_stream_create(context.raw(), &mut stream.raw) })?;
+        stream.owned = true;
+        Ok(stream)
+    }
+
+    /// Runs on a `cudaStream_t` that something else owns, after the work that it already holds.
+    ///
+    /// # Safety
+    /// `raw` is null, or a stream of the context's GPU that lasts for `'raw`. It captures no graph
+    /// during a scope; [`Context::enqueue`] serves that.
+    pub unsafe fn adopt(context: &Context, raw: *mut c_void) -> Result<Self> {
+        let workspace = Mutex::new(Buffer::uninitialized(context, 0)?);
+        let (faults, context) = (Buffer::zeros(context, 2)?, context.clone());
+        Ok(Self { context, raw, owned: false, workspace, faults, _raw: PhantomData })
+    }
+
+    /// The `cudaStream_t`, for other libraries to enqueue on. It is null on the CPU.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw
+    }
+
+    /// The context that the stream runs on.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Blocks until all the stream's work has finished, other libraries' too.
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { self.context.wait(self.raw) }
+    }
+
+    /// Waits, then reports and forgets the faults of this GPU's [`Context::enqueue`] calls that
+    /// were given no record.
+    pub fn check_faults(&self) -> Result<()> {
+        // SAFETY: the context and the stream are alive.
+        check(unsafe { sys::ixa_faults_check(self.context.raw(), self.raw) })
     }
 
     /// Calls `body`, then waits for all that it enqueued, even if it fails or panics. Faults that
@@ -120,42 +165,55 @@ impl<'context> Stream<'context> {
     /// ```
     pub fn scope<'env, F, T>(&'env mut self, body: F) -> Result<T>
     where
-        F: for<'scope> FnOnce(&'scope Scope<'scope, 'env, 'context>) -> Result<T>,
+        F: for<'scope> FnOnce(&'scope Scope<'scope, 'env, 'raw>) -> Result<T>,
     {
-        let scope = Scope { stream: self, _lifetimes: PhantomData };
+        self.try_scope(body)
+    }
+
+    /// [`scope`](Self::scope), for a body with an error type of its own.
+    pub fn try_scope<'env, F, T, E>(&'env mut self, body: F) -> std::result::Result<T, E>
+    where
+        F: for<'scope> FnOnce(&'scope Scope<'scope, 'env, 'raw>) -> std::result::Result<T, E>,
+        E: From<Error>,
+    {
+        let scope = Scope { stream: self, _lifetimes: PhantomData, _one_thread: PhantomData };
         let outcome = catch_unwind(AssertUnwindSafe(|| body(&scope)));
-        let finished = scope.stream.wait().and_then(|()| scope.stream.take_faults());
+        let finished = scope.stream.finish();
         let value = outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
-        finished.map(|()| value)
+        finished?;
+        Ok(value)
     }
 
-    fn wait(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
-        unsafe { self.context.wait(self.raw) }
-    }
-
-    /// Reads and clears the record of an idle stream.
-    fn take_faults(&self) -> Result<()> {
-        let record = self.faults.to_vec()?;
-        if record == [0, 0] {
-            return Ok(());
-        }
-        // SAFETY: the record has two words that no work is using, and its text is copied at once.
+    /// Waits for a scope's work, then reads and clears its fault record.
+    fn finish(&self) -> Result<()> {
+        let (mut record, on_device) = ([0; 2], self.faults.as_ptr());
+        // SAFETY: the record has two words, which only this stream's work uses.
         unsafe {
-            self.faults.copy(self.faults.as_ptr(), [0, 0].as_ptr(), 2)?;
-            Err(Error::new(ErrorKind::Fault, copy_text(sys::ixa_faults_describe(record.as_ptr()))))
+            self.faults.copy(record.as_mut_ptr(), on_device, 2, self.raw)?;
+            if record != [0; 2] {
+                self.faults.copy(on_device, [0; 2].as_ptr(), 2, self.raw)?;
+            }
         }
+        check_record(record)
     }
 }
 
 impl Drop for Stream<'_> {
     fn drop(&mut self) {
-        // SAFETY: every scope has waited, so the stream is idle.
-        unsafe { sys::ixa_stream_destroy(self.context.raw, self.raw) };
+        if self.owned {
+            // SAFETY: every scope has waited, and CUDA lets other libraries' work finish.
+            unsafe { sys::ixa_stream_destroy(self.context.raw(), self.raw) };
+        }
     }
 }
 
 impl<'scope> Scope<'scope, '_, '_> {
+    /// The `cudaStream_t`. Work that another library enqueues there runs in order with the
+    /// operators, and may use the scope's views: the scope waits for it too.
+    pub fn raw_stream(&self) -> *mut c_void {
+        self.stream.raw
+    }
+
     /// Lends all of a buffer as a row-major input.
     pub fn read<T: Element>(
         &self,
@@ -173,7 +231,7 @@ impl<'scope> Scope<'scope, '_, '_> {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Tensor<'scope, Scoped<'scope>>> {
-        Tensor::over(buffer.memory(offset), shape, strides, false)
+        Tensor::over(buffer.memory(offset), shape, strides)
     }
 
     /// Lends all of a buffer as a row-major output, which later operators may also read.
@@ -199,9 +257,9 @@ impl<'scope> Scope<'scope, '_, '_> {
 
     /// Enqueues an operator. If the stream's workspace must grow, it first waits for earlier work.
     pub fn run<O: Operator<Scoped<'scope>>>(&self, operator: O) -> Result<()> {
-        let Stream { context, raw, workspace, faults } = self.stream;
+        let Stream { context, raw, workspace, faults, .. } = self.stream;
         let preferred = context.workspace_size(&operator)?.preferred;
-        let mut workspace = workspace.borrow_mut();
+        let mut workspace = workspace.lock().unwrap_or_else(PoisonError::into_inner);
         if workspace.len() < preferred {
             self.stream.wait()?;
             *workspace = Buffer::uninitialized(context, preferred)?;
