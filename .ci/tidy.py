@@ -30,7 +30,8 @@ def find_jobs(build: Path) -> list[Job]:
     jobs = [(source, tiers[i % len(tiers)]) for i, (source, tiers) in enumerate(builds.items())]
     client_flags = next(flags for source, flags in jobs if source.parent.name == "capi")
     c_flags = ["-std=c99", *(flag for flag in client_flags if not flag.startswith("-std="))]
-    return [*jobs, (Path("examples/c/layer.c").resolve(), c_flags)]
+    examples = [Path(f"examples/c/{name}.c").resolve() for name in ("layer", "engine")]
+    return [*jobs, *((example, c_flags) for example in examples)]
 
 
 def main(build_folder: str, pattern: str) -> int:

@@ -7,6 +7,9 @@ find_package(indexattn 0.1 REQUIRED)
 add_executable(layer layer.c)
 target_link_libraries(layer PRIVATE indexattn::indexattn)
 
+add_executable(engine engine.c)
+target_link_libraries(engine PRIVATE indexattn::indexattn)
+
 find_package(CUDAToolkit QUIET)
 if(CUDAToolkit_FOUND)
   add_executable(layer_graph layer_graph.c)

@@ -1,12 +1,13 @@
 """The C examples, built outside the checkout against the installed library."""
 
+import re
 import shutil
 
 import pytest
 
 import indexattn
 
-STRICT = "-std=c99 -pedantic -Wall -Wextra -Wno-missing-field-initializers -Werror"
+STRICT = "-std=c99 -pedantic -Wall -Wextra -Wcast-qual -Wno-missing-field-initializers -Werror"
 EXPECTED = "4096 tokens: the output is 2, as expected"
 
 
@@ -30,6 +31,29 @@ def test_the_layer_builds_with_pkg_config(shell, installed, device):
 def test_the_layer_builds_with_cmake(shell, prefix):
     shell(f"cmake -S . -B build -DCMAKE_PREFIX_PATH={prefix} && cmake --build build")
     assert EXPECTED in shell("build/layer")
+
+
+def test_a_cmake_bundle_holds_the_librarys_soname(shell, prefix, tmp_path):
+    with (tmp_path / "CMakeLists.txt").open("a") as project:
+        project.write("""
+set_target_properties(layer PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+install(TARGETS layer)
+install(IMPORTED_RUNTIME_ARTIFACTS indexattn::indexattn LIBRARY DESTINATION lib)
+""")
+    shell(f"cmake -S . -B build -DCMAKE_PREFIX_PATH={prefix} && cmake --build build -t layer")
+    shell("cmake --install build --prefix bundle")
+    assert "bundle/bin/../lib/libindexattn.so.0" in shell(
+        "ldd bundle/bin/layer", LD_LIBRARY_PATH=""
+    )
+    assert EXPECTED in shell("bundle/bin/layer", LD_LIBRARY_PATH="")
+
+
+def test_the_engine_mixes_phases_and_rolls_back(shell, installed, device):
+    shell(f"cc {STRICT} engine.c $(pkg-config --cflags --libs indexattn) -o engine", **installed)
+    *requests, summary = shell(f"./engine {device}", **installed).splitlines()
+    steps, mixed, plain_steps, accepted, rejected = map(int, re.findall(r"\d+", summary))
+    assert steps < plain_steps / 10 and min(mixed, accepted, rejected) > 0
+    assert len({token for line in requests for token in line.split()[2:]}) > 30
 
 
 def test_the_layer_builds_against_the_python_package(shell):
@@ -79,6 +103,32 @@ int main(int count, char** arguments) {
 """)
     shell(f"cc unload.c -I{indexattn.get_include()} -ldl -o unload")
     shell(f"./unload {indexattn.library_path()}", OMP_NUM_THREADS=2, OMP_WAIT_POLICY="active")
+
+
+def test_openmp_starts_no_thread_beside_a_hosts_pool(shell, installed, tmp_path):
+    (tmp_path / "pool.c").write_text("""
+#include <indexattn/indexattn.h>
+#include <stdlib.h>
+static void run_here(void* calls, int32_t threads, ixa_task task, void* work) {
+  *(int*)calls += threads;
+  task(work);
+}
+int main(int argc, char** argv) {
+  static float zeros[8][1 << 14];
+  int32_t best[8], calls = 0;
+  DLTensor scores = ixa_tensor(zeros, ixa_cpu(), IXA_FLOAT32, 2, (int64_t[]){8, 1 << 14});
+  DLTensor indices = ixa_tensor(best, ixa_cpu(), IXA_INT32, 2, (int64_t[]){8, 1});
+  ixa_topk_args args = {sizeof args, .scores = &scores, .k = 1, .indices = &indices};
+  ixa_context_options options = {sizeof options, .num_threads = 3};
+  if (argc > 1) options.run_on_pool = run_here, options.pool = &calls;
+  ixa_context* context = NULL;
+  if (ixa_context_create(&options, &context) || ixa_topk(context, &args, NULL)) return 1;
+  return system("ls /proc/$PPID/task") || calls != (argc > 1 ? 3 : 0);
+}
+""")
+    shell("cc pool.c $(pkg-config --cflags --libs indexattn)", **installed)
+    threads = [len(shell(f"./a.out {form}", **installed).split()) for form in ("", "hosted")]
+    assert threads == [3, 1]
 
 
 @pytest.mark.usefixtures("gpu")

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,20 @@ def crates(tmp_path_factory, request):
 def test_the_example_runs(shell, crates, installed, device):
     output = shell(f"cargo run {crates} --example layer -- {device}", **installed)
     assert "the output is 2, as expected" in output
+
+
+def test_the_engine_generates_what_the_c_one_does(shell, crates, installed, device, root):
+    shell(f"cc {root}/examples/c/engine.c $(pkg-config --cflags --libs indexattn)", **installed)
+    output = shell(f"cargo run {crates} --example engine -- {device}", **installed)
+    assert output == shell(f"./a.out {device}", **installed)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_cublas_runs_between_operators_on_an_adopted_stream(shell, crates, installed):
+    toolkit = Path(shutil.which("nvcc")).resolve().parents[1] / "lib64"
+    loaded = installed | {"LD_LIBRARY_PATH": f"{installed['LD_LIBRARY_PATH']}:{toolkit}"}
+    output = shell(f"cargo run {crates} -p cublas-example", LIBRARY_PATH=toolkit, **loaded)
+    assert "as expected" in output
 
 
 @pytest.mark.parametrize("kind", ["--tests", "--doc"])
