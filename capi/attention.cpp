@@ -40,7 +40,8 @@ void check_extend_options(const ExtendAttentionParams& p) {
           "value_cache: expected both key_cache and value_cache, or neither");
   require(p.req_to_token || !p.key_cache, "req_to_token: key_cache needs it");
   require(p.logit_cap >= 0, "logit_cap: expected a positive cap, or 0 for none");
-  require(!p.tree_mask || p.window == 0, "tree_mask: it cannot be combined with window");
+  require(!p.selected || !p.tree_mask, "selected: it cannot be combined with tree_mask");
+  require(!p.selected || !p.cross, "selected: it cannot be combined with cross");
   require(!p.tree_mask || !p.cross, "tree_mask: it cannot be combined with cross");
   require(!p.cross || p.window == 0, "window: it cannot be combined with cross");
   require(!p.cross || p.encoder_lens, "encoder_lens: cross needs it");
@@ -49,7 +50,7 @@ void check_extend_options(const ExtendAttentionParams& p) {
 ExtendAttentionParams check_extend_attention(Signature& s, const ixa_extend_attention_args& a) {
   Size T = Size::context("T"), H = Size::heads("H"), Hkv = Size::heads("Hkv");
   Size D = Size::dim("D"), Dv = Size::dim("Dv"), B = Size::rows("B");
-  Size slots = Size::any("slots"), N = Size::any("N"), C = Size::any("C");
+  Size slots = Size::any("slots"), N = Size::any("N"), C = Size::any("C"), k = Size::context("k");
   const Tensor query = s.required("query", a.query, kFloats, {T, H, D});
   const Dtypes floats = query.alike();
   ExtendAttentionParams p;
@@ -65,6 +66,7 @@ ExtendAttentionParams check_extend_attention(Signature& s, const ixa_extend_atte
   p.request_ids = s.optional("request_ids", a.request_ids, kInts, {B}).ints();
   p.encoder_lens = s.optional("encoder_lens", a.encoder_lens, kInts, {B}).ints();
   p.tree_mask = check_tree_mask(s, a.tree_mask, B);
+  p.selected = s.optional("selected", a.selected, kInts, {T, k}).int_table();
   p.sinks = s.optional("sinks", a.sinks, kFloats, {H}).floats();
   p.scale = finite("scale", a.scale);
   p.logit_cap = finite("logit_cap", a.logit_cap);

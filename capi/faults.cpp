@@ -75,6 +75,7 @@ constexpr Suspects kSuspects[] = {
     {IXA_OPERATOR_EXTEND_ATTENTION, Fault::kLength,
      "seq_lens, extend_lens, extend_starts and encoder_lens"},
     {IXA_OPERATOR_EXTEND_ATTENTION, Fault::kRequest, "request_ids"},
+    {IXA_OPERATOR_EXTEND_ATTENTION, Fault::kPosition, "selected against seq_lens"},
     {IXA_OPERATOR_EXTEND_ATTENTION, Fault::kSlot, "req_to_token"},
 };
 

@@ -252,6 +252,34 @@ TIER_TEST(ExtendAttention, NanOutsideTheWindowOrTreeStaysOut) {
   });
 }
 
+// The token in the last row sees everything, and the token before it all but that row.
+TIER_TEST(ExtendAttention, ANanThatIsSeenReachesTheResult) {
+  using Pick = std::function<Tensor(const ExtendAttention&)>;
+  const auto expect = [&](const Pick& pick, bool whole_head, bool earlier_token) {
+    for (const ExtendShape& shape : {one_head({1500}, {2}), one_head({3}, {150})}) {
+      for_each_form(shape, position, [&](ExtendAttention& c) {
+        pick(c).slice(1, 0, 1).poison();
+        const Tensor out = check(device, c)[c.out];
+        const int64_t last = out.shape[0] - 1;
+        for (int64_t i = 0; i < out.width(); ++i) {
+          const bool spoilt = whole_head || i == 0;
+          if (std::isnan(out.real(last, 0, i)) == spoilt &&
+              std::isnan(out.real(last - 1, 0, i)) == (spoilt && earlier_token)) {
+            continue;
+          }
+          fail("number ", i, " of the last two rows is ", out.real(last - 1, 0, i), " and ",
+               out.real(last, 0, i));
+        }
+      });
+    }
+  };
+  expect([](auto& c) { return c.query[c.query.shape[0] - 1]; }, true, false);
+  expect([](auto& c) { return c.key[c.key.shape[0] - 1]; }, true, false);
+  expect([](auto& c) { return c.value[c.value.shape[0] - 1]; }, false, false);
+  expect([](auto& c) { return c.key_cache[c.req_to_token.integer(0, 1)]; }, true, true);
+  expect([](auto& c) { return c.value_cache[c.req_to_token.integer(0, 1)]; }, false, true);
+}
+
 // Tensor cores take such a value out of its tile, and give it back to the rows that see it.
 TEST_ON(kCuda, ExtendAttention, NanValueChangesOnlyTheRowsThatSeeIt) {
   constexpr int64_t kSpoilt = 13;

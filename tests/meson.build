@@ -48,6 +48,7 @@ test_sources += files(
   'descriptions_test.cpp',
   'every_operator_test.cpp',
   'extend_attention_test.cpp',
+  'extend_masks_test.cpp',
   'index_formats_test.cpp',
   'index_scores_test.cpp',
   'layer_test.cpp',

@@ -330,7 +330,9 @@ TIER_TEST(ExtendAttention, Refusals) {
     };
   };
   const Refusals<ExtendAttention> r = {device, {make, {.prefixes = {5}, .extends = {2}}}};
-  r.expect("tree_mask: it cannot be combined with window", with(kTreeMask | kWindow));
+  r.expect("selected: it cannot be combined with tree_mask", with(kSelected | kTreeMask));
+  r.expect("selected: it cannot be combined with cross", with(kSelected | kCross));
+  r.expect("selected: expected shape", [](auto& c) { c.selected = ints({3, 1}, {0, 0, 0}); });
   r.expect("tree_mask: it cannot be combined with cross", with(kTreeMask | kCross));
   r.expect("window: it cannot be combined with cross", with(kWindow | kCross));
   r.expect("encoder_lens: cross needs it", [](auto& c) { c.cross = true; });

@@ -35,6 +35,7 @@ cuda_sources = files(
   'map_indices/cuda.cu',
   'topk/cuda.cu',
   'extend_attention/cuda.cu',
+  'extend_attention/cuda/bit_mask.cu',
   'extend_attention/cuda/finish.cu',
   'extend_attention/cuda/general.cu',
   'extend_attention/cuda/mma.cu',

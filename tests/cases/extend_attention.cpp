@@ -33,7 +33,8 @@ void add_prefixes(ExtendAttention& c, Maker& make, const ExtendShape& shape) {
     for (int64_t p = 0; p < shape.prefixes[b]; ++p, unused.pop_back()) {
       const bool masked = (shape.options & kMaskedSlots) != 0 && make.one_in(b % 2 == 0 ? 2 : 20);
       table[ids[b] * columns + firsts[b] + p] = masked ? -1 : unused.back();
-      if (c.window > 0 && p <= shape.prefixes[b] - c.window) unseen.push_back(unused.back());
+      const int64_t first_seen = shape.prefixes[b] - c.window + (c.tree_mask ? 0 : 1);
+      if (c.window > 0 && p < first_seen) unseen.push_back(unused.back());
     }
   }
   for (const int64_t slot : unseen) {
@@ -43,12 +44,25 @@ void add_prefixes(ExtendAttention& c, Maker& make, const ExtendShape& shape) {
   c.req_to_token = make.indices({batch + 1, columns}, table);
 }
 
+// Rows that belong to no request hold picks that would be faults.
+void add_picks(ExtendAttention& c, Maker& make, const ExtendShape& shape, const Ints& starts) {
+  Ints picks(c.query.shape[0] * shape.k, kInt32Max);
+  for (int64_t b = 0; b < length(starts); ++b) {
+    const int64_t total = shape.prefixes[b] + shape.extends[b];
+    for (int64_t i = 0; i < shape.extends[b] * shape.k; ++i) {
+      const int64_t last = make.one_in(8) ? total - 1 : shape.prefixes[b] + i / shape.k;
+      picks[starts[b] * shape.k + i] = make.one_in(8) ? -1 : make.between(0, last);
+    }
+  }
+  c.selected = make.indices({c.query.shape[0], shape.k}, picks);
+}
+
 struct Request {
   int64_t number = 0;
   int64_t first_row = 0;
   int64_t rows = 0;
   bool sees_new_tokens = false;
-  Ints prefix;  // Its slots; -1 where masked.
+  Ints prefix;  // Its slots, as the table has them.
 };
 
 // Fills in the slots of the prefix. Returns false if the request's id is past the table.
@@ -63,13 +77,8 @@ bool read_prefix(const ExtendAttention& c, int64_t wanted, Request& request, Fau
   const int64_t first = c.cross ? 0 : std::max<int64_t>(c.encoder_lens.integer_or(b, 0), 0);
   const int64_t room = c.req_to_token ? std::max<int64_t>(c.req_to_token.width() - first, 0) : 0;
   if (wanted > room) faults.add(kOp, IXA_FAULT_KIND_LENGTH, b);
-  const int64_t count = std::min(wanted, room);
-  for (int64_t p = 0; p < count; ++p) {
-    const bool seen = c.window == 0 || count - p < c.window;
-    const int64_t slot = seen ? c.req_to_token.integer(id, first + p) : -1;
-    const bool past = slot >= c.key_cache.shape[0];
-    if (past) faults.add(kOp, IXA_FAULT_KIND_SLOT, b);
-    request.prefix.push_back(slot < 0 || past ? -1 : slot);
+  for (int64_t p = 0; p < std::min(wanted, room); ++p) {
+    request.prefix.push_back(c.req_to_token.integer(id, first + p));
   }
   return true;
 }
@@ -93,16 +102,53 @@ Request read_request(const ExtendAttention& c, int64_t b, int64_t packed_start, 
   return request;
 }
 
-bool sees_new_token(const ExtendAttention& c, const Request& request, int64_t i, int64_t j) {
-  if (!c.tree_mask) return j <= i && (c.window == 0 || i - j < c.window);
+bool in_tree(const ExtendAttention& c, const Request& request, int64_t i, int64_t j) {
   const int64_t n = c.extend_lens.integer(request.number);
   return *c.tree_mask.element((request.number * n + i) * n + j) != 0;
 }
 
-Attended attend_head(const ExtendAttention& c, const Request& request, int64_t row, int64_t head) {
+// The position of each new token, past the prefix.
+Ints depths_of(const ExtendAttention& c, const Request& request) {
+  Ints depths = sequence(0, request.rows);
+  for (int64_t i = 0; i < request.rows && c.tree_mask && request.sees_new_tokens; ++i) {
+    depths[i] = -1;
+    for (int64_t j = 0; j < c.extend_lens.integer(request.number); ++j) {
+      depths[i] += in_tree(c, request, i, j) ? 1 : 0;
+    }
+  }
+  return depths;
+}
+
+// For each key of the prefix and then each new token, whether token i sees it.
+std::vector<bool> keys_seen(const ExtendAttention& c, const Request& request, const Ints& depths,
+                            int64_t i, Faults& faults) {
+  const int64_t b = request.number;
+  const int64_t prefix = length(request.prefix);
+  std::vector<bool> seen(prefix + (request.sees_new_tokens ? request.rows : 0), !c.selected);
+  for (int64_t n = 0; c.selected && request.sees_new_tokens && n < c.selected.width(); ++n) {
+    const int64_t pick = c.selected.integer(request.first_row + i, n);
+    if (pick >= c.seq_lens.integer(b)) faults.add(kOp, IXA_FAULT_KIND_POSITION, b);
+    if (pick >= 0 && pick < static_cast<int64_t>(seen.size())) seen[pick] = true;
+  }
+  for (int64_t at = 0; at < static_cast<int64_t>(seen.size()); ++at) {
+    const int64_t j = at - prefix;
+    if (c.window > 0 && depths[i] - (j < 0 ? j : depths[j]) >= c.window) seen[at] = false;
+    if (!seen[at]) continue;
+    if (j >= 0) {
+      seen[at] = c.tree_mask ? in_tree(c, request, i, j) : j <= i;
+      continue;
+    }
+    const bool past = request.prefix[at] >= c.key_cache.shape[0];
+    if (past) faults.add(kOp, IXA_FAULT_KIND_SLOT, b);
+    seen[at] = request.prefix[at] >= 0 && !past;
+  }
+  return seen;
+}
+
+Attended attend_head(const ExtendAttention& c, const Request& request,
+                     const std::vector<bool>& seen, int64_t row, int64_t head) {
   const int64_t kv_heads = (c.key ? c.key : c.key_cache).shape[1];
   const int64_t kv_head = head / (c.query.shape[1] / kv_heads);
-  const int64_t i = row - request.first_row;
   const Reals query = c.query[row][head].reals();
   Reals key(query.size());
   Reals logits;
@@ -113,12 +159,10 @@ Attended attend_head(const ExtendAttention& c, const Request& request, int64_t r
     logits.push_back(c.logit_cap > 0 ? c.logit_cap * std::tanh(logit / c.logit_cap) : logit);
     values.push_back(their_values.at(at, kv_head));
   };
-  for (int64_t p = 0; p < length(request.prefix); ++p) {
-    const bool in_window = c.window == 0 || length(request.prefix) + i - p < c.window;
-    if (in_window && request.prefix[p] >= 0) see(c.key_cache, c.value_cache, request.prefix[p]);
-  }
-  for (int64_t j = 0; j < request.rows && request.sees_new_tokens; ++j) {
-    if (sees_new_token(c, request, i, j)) see(c.key, c.value, request.first_row + j);
+  const int64_t prefix = length(request.prefix);
+  for (int64_t at = 0; at < static_cast<int64_t>(seen.size()); ++at) {
+    if (seen[at] && at < prefix) see(c.key_cache, c.value_cache, request.prefix[at]);
+    if (seen[at] && at >= prefix) see(c.key, c.value, request.first_row + at - prefix);
   }
   return attend(logits, c.out.width(), c.sink(head), [&](int64_t j, double* value) {
     load_row(c.query.type, values[j], c.out.width(), value);
@@ -128,8 +172,9 @@ Attended attend_head(const ExtendAttention& c, const Request& request, int64_t r
 }  // namespace
 
 bool may_combine(uint32_t options) {
-  const uint32_t masks = options & (kWindow | kTreeMask | kCross);
-  return (masks & (masks - 1)) == 0;
+  const auto has = [&](uint32_t any) { return (options & any) != 0; };
+  return !(has(kCross) && has(kWindow | kTreeMask | kSelected)) &&
+         !(has(kTreeMask) && has(kSelected));
 }
 
 ExtendAttention::ExtendAttention(Maker& make, ExtendShape shape)
@@ -167,6 +212,7 @@ ExtendAttention::ExtendAttention(Maker& make, ExtendShape shape)
     for (int64_t b = 0; b < batch && scattered; ++b) tensor.slice(0, starts[b] - 2, 2).poison();
   }
   add_prefixes(*this, make, shape);
+  if ((shape.options & kSelected) != 0) add_picks(*this, make, shape, starts);
   if ((shape.options & kSinks) != 0) sinks = make.side_normals(make.float_type(), {shape.heads}, 4);
   out = make.blank(shape.type, {tokens, shape.heads, shape.value_dim});
   if ((shape.options & kNoLse) == 0) lse = make.blank_strided(kF32, {tokens, shape.heads});
@@ -178,7 +224,8 @@ ExtendAttention ExtendAttention::random(Maker& make) {
                        .extends = make.several(batch, make.pick({0, 1}), make.size_up_to(150)),
                        .kv_heads = make.size_up_to(3),
                        .type = make.float_type(),
-                       .window = make.size_up_to(200)};
+                       .window = make.size_up_to(200),
+                       .k = make.size_up_to(300) - 1};
   shape.extends[0] = std::max<int64_t>(shape.extends[0], 1);
   shape.heads = shape.kv_heads * make.pick({1, 1, 2, 3, 4, 8});
   shape.dim =
@@ -202,20 +249,25 @@ void ExtendAttention::bind(Call& call) const {
        INPUT(value_cache), INPUT(req_to_token), INPUT(request_ids), INPUT(seq_lens),
        INPUT(extend_lens), INPUT(extend_starts), SCALAR(scale), SCALAR(logit_cap), SCALAR(window),
        INPUT(sinks), INPUT(tree_mask), INPUT(encoder_lens), SCALAR(cross), SCALAR(batch_invariant),
-       OUTPUT(out), OUTPUT(lse));
+       OUTPUT(out), OUTPUT(lse), INPUT(selected));
 }
 
 Faults ExtendAttention::verify(const Outcome& outcome) const {
   Faults faults;
   std::vector<Request> requests;
   std::vector<Ints> owners(query.shape[0]);
+  std::vector<std::vector<bool>> seen(query.shape[0]);
   int64_t packed_start = 0;
   int64_t pairs = 0;
   for (int64_t b = 0; b < seq_lens.shape[0]; ++b) {
     const Request& request = requests.emplace_back(read_request(*this, b, packed_start, faults));
     packed_start += std::clamp<int64_t>(extend_lens.integer(b), 0, kInt32Max);
-    for (int64_t i = 0; i < request.rows; ++i) owners[request.first_row + i].push_back(b);
-    pairs += request.rows * (length(request.prefix) + request.rows / 2 + 1);
+    const Ints depths = depths_of(*this, request);
+    for (int64_t i = 0, row = request.first_row; i < request.rows; ++i, ++row) {
+      owners[row].push_back(b);
+      seen[row] = keys_seen(*this, request, depths, i, faults);
+      pairs += std::count(seen[row].begin(), seen[row].end(), true);
+    }
   }
   Ints rows;  // A row that two requests claim is unspecified.
   for (int64_t row = 0; row < length(owners); ++row) {
@@ -226,7 +278,7 @@ Faults ExtendAttention::verify(const Outcome& outcome) const {
   }
   verify_rows(outcome, rows, pairs * query.shape[1] * (query.width() + out.width()),
               [&](int64_t row, int64_t head) {
-                return attend_head(*this, requests[owners[row][0]], row, head);
+                return attend_head(*this, requests[owners[row][0]], seen[row], row, head);
               });
   return faults;
 }

@@ -17,7 +17,8 @@ enum ExtendOption : uint32_t {
   kNoLse = 256,
   kBatchInvariant = 512,
   kMaskedSlots = 1024,  // Some of the prefix's slots are negative.
-  kLastExtendOption = kMaskedSlots
+  kSelected = 2048,     // In any order, with padding, repeats and later positions among them.
+  kLastExtendOption = kSelected
 };
 
 bool may_combine(uint32_t options);
@@ -32,6 +33,7 @@ struct ExtendShape {
   Type type = kBf16;
   uint32_t options = 0;
   int64_t window = 40;  // With kWindow.
+  int64_t k = 48;       // With kSelected.
 };
 
 struct ExtendAttention : Case, AttentionOutputs {
@@ -39,7 +41,7 @@ struct ExtendAttention : Case, AttentionOutputs {
       extend_lens, extend_starts;
   double scale = 1, logit_cap = 0;
   int64_t window = 0;
-  Tensor tree_mask, encoder_lens;
+  Tensor tree_mask, encoder_lens, selected;
   bool cross = false, batch_invariant = false;
 
   ExtendAttention() = default;

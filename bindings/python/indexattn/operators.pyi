@@ -212,6 +212,7 @@ def extend_attention(
     batch_invariant: bool = False,
     out: Tensor | None = None,
     lse: Tensor | None = None,
+    selected: Tensor | None = None,
     outputs: str | Sequence[str] | None = None,
     workspace: Tensor | None = None,
     faults: Tensor | None = None,
@@ -248,7 +249,8 @@ def extend_attention(
         sinks: Optional [H] float.
         tree_mask: Optional [B, n, n] bool or uint8, or the same flat. Replaces the causal rule
             among new tokens; true is visible. A request with e other than n has no key, with a
-            fault. Excludes window and cross.
+            fault. For window, a new token's position is the prefix's length plus the new tokens
+            that it sees, less one. Excludes cross.
         encoder_lens: Optional [B] int. The column of req_to_token where the prefix starts; negative
             counts as 0.
         cross: Optional. Every token sees exactly the columns before encoder_lens. Excludes window.
@@ -256,6 +258,10 @@ def extend_attention(
             cost in speed.
         out: [T, H, Dv] float, as query.
         lse: Optional [T, H] float32.
+        selected: Optional [T, k] int. Positions within the token's request, as topk's indices gives
+            them, in any order. A token sees those of them that the other rules let it see. Negative
+            is padding, a repeated one counts once, and one at or past seq_lens is a fault. Excludes
+            tree_mask and cross.
         outputs: The outputs to allocate and return.
         workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
@@ -274,6 +280,7 @@ def extend_attention(
         Hkv: key and value heads
         D: the numbers in a query or a key
         Dv: the numbers in a value or a latent
+        k: the keys that a row selects
         n: the draft tokens of a request
         N: the rows of a pool: of req_to_token, of flat keys, or of a source
         C: the positions that a row of req_to_token has room for

@@ -183,7 +183,8 @@ typedef struct ixa_extend_attention_args {
   const DLTensor* sinks;
   /**
    * Optional [B, n, n] bool or uint8, or the same flat. Replaces the causal rule among new tokens;
-   * true is visible. A request with e other than n has no key, with a fault. Excludes window and
+   * true is visible. A request with e other than n has no key, with a fault. For window, a new
+   * token's position is the prefix's length plus the new tokens that it sees, less one. Excludes
    * cross.
    */
   const DLTensor* tree_mask;
@@ -197,6 +198,12 @@ typedef struct ixa_extend_attention_args {
   DLTensor* out;
   /** Optional [T, H] float32. */
   DLTensor* lse;
+  /**
+   * Optional [T, k] int. Positions within the token's request, as topk's indices gives them, in any
+   * order. A token sees those of them that the other rules let it see. Negative is padding, a
+   * repeated one counts once, and one at or past seq_lens is a fault. Excludes tree_mask and cross.
+   */
+  const DLTensor* selected;
 } ixa_extend_attention_args;
 
 IXA_API ixa_status ixa_extend_attention(const ixa_context* context,

@@ -3,7 +3,7 @@
 // positions, whatever the task: a row's arithmetic does not depend on its neighbours.
 #include "impl/cpu/attention/partials.h"
 #include "impl/cpu/runtime/threads.h"
-#include "impl/ops/extend_attention/cpu_plan.h"
+#include "impl/ops/extend_attention/cpu_bit_mask.h"
 
 namespace ixa::cpu::IXA_TIER::extend_attention {
 namespace {
@@ -11,10 +11,11 @@ namespace {
 class TaskRunner {
  public:
   TaskRunner(const ExtendAttentionParams& p, const AttentionShape& shape, const RequestPlan& plan,
-             const ExtendTask& task, const Faults& faults)
+             const ExtendTask& task, const BitMask* bit_mask, const Faults& faults)
       : p_(p),
         plan_(plan),
         task_(task),
+        bit_mask_(bit_mask),
         faults_(faults),
         group_(p.heads / p.kv_heads),
         attention_(shape, task.kv_heads.size(), task.tokens.size() * group_),
@@ -28,9 +29,8 @@ class TaskRunner {
     });
     KeyTile tiles[2];
     int t = 0;
-    int64_t first = task_.keys.begin / kTileKeys * kTileKeys;
-    find_keys(first, tiles[t]);
-    for (; first < task_.keys.end; first += kTileKeys) {
+    int64_t first = find_keys(task_.keys.begin / kTileKeys * kTileKeys, tiles[t]);
+    for (int64_t next = first; first < task_.keys.end; first = next) {
       for (int i = 0; i < task_.tokens.size(); ++i) {
         masks_[i] = tiles[t].present & visible_to(task_.tokens.begin + i, first);
       }
@@ -38,7 +38,7 @@ class TaskRunner {
         if (kv + 1 < task_.kv_heads.size()) {
           move_to_next_head(tiles[t], tiles[t ^ 1]);
         } else {
-          find_keys(first + kTileKeys, tiles[t ^ 1]);
+          next = find_keys(first + kTileKeys, tiles[t ^ 1]);
         }
         attention_.attend(kv, tiles[t], {masks_.data(), group_}, tiles[t ^ 1]);
       }
@@ -80,10 +80,22 @@ class TaskRunner {
     for (int at = 0; at < dim * size_of(view.dtype); at += kCacheLine) prefetch(row, at);
   }
 
-  // The tile from position `first`, at the task's first KV head.
-  void find_keys(int64_t first, KeyTile& tile) {
+  // The keys from position `first` that any of the task's tokens may see.
+  KeyMask wanted_keys(int64_t first) const {
+    const KeyMask inside = keys_between(task_.keys.begin - first, task_.keys.end - first);
+    if (bit_mask_ == nullptr || inside == 0) return inside;
+    KeyMask seen = 0;
+    for (int token = task_.tokens.begin; token < task_.tokens.end; ++token) {
+      seen |= visible_to(token, first);
+    }
+    return inside & seen;
+  }
+
+  // Finds the next tile with a wanted key, from position `first` on, at the task's first KV head.
+  // Returns where it starts.
+  int64_t find_keys(int64_t first, KeyTile& tile) {
+    while ((tile.present = wanted_keys(first)) == 0 && first < task_.keys.end) first += kTileKeys;
     const ExtendRequest request = plan_.request;
-    const Positions wanted = task_.keys;
     const auto set = [&](int j, const Rows& keys, const Rows& values, int64_t row) {
       tile.keys[j] = keys.row(row, task_.kv_heads.begin);
       tile.values[j] = values.row(row, task_.kv_heads.begin);
@@ -91,10 +103,9 @@ class TaskRunner {
       value_head_strides_[j] = values.stride[1];
     };
     constexpr Rows kNone = {kZeroRow};
-    tile.present = keys_between(wanted.begin - first, wanted.end - first);
     for (int j = 0; j < kTileKeys; ++j) {
       const int64_t position = first + j;
-      if (position < wanted.begin || position >= wanted.end) {
+      if ((tile.present >> j & 1) == 0) {
         set(j, kNone, kNone, 0);
       } else if (position >= request.prefix) {
         set(j, p_.key, p_.value, request.first_row + position - request.prefix);
@@ -106,6 +117,7 @@ class TaskRunner {
         tile.present &= ~(KeyMask{1} << j);
       }
     }
+    return first;
   }
 
   void move_to_next_head(const KeyTile& from, KeyTile& __restrict to) const {
@@ -117,6 +129,7 @@ class TaskRunner {
   }
 
   KeyMask visible_to(int token, int64_t first) const {
+    if (bit_mask_ != nullptr) return bit_mask_->row(plan_, token)[first / kTileKeys];
     const Positions span = plan_.keys_of(p_, {token, token + 1});
     KeyMask mask = keys_between(span.begin - first, span.end - first);
     if (!p_.tree_mask) return mask;
@@ -132,6 +145,7 @@ class TaskRunner {
   const ExtendAttentionParams& p_;
   const RequestPlan& plan_;
   const ExtendTask& task_;
+  const BitMask* bit_mask_;  // Null unless the call needs one.
   const Faults& faults_;
   int group_;
   Attention attention_;
@@ -170,13 +184,30 @@ void run(const Call& call, const ExtendAttentionParams& p) {
                                 p.scale, p.logit_cap, p.batch_invariant};
   const ExtendPlan plan(p, shape, call.faults);
   const Partials partials(plan.partials(), p.value_dim);
-  parallel_for(call.device, plan.tasks(), plan.cycles(), [&](int64_t number) {
-    const RequestPlan& owner = plan.owner(number);
-    const ExtendTask task = plan.task(owner, number);
-    TaskRunner runner(p, shape, owner, task, call.faults);
-    runner.attend();
-    runner.write(partials);
-  });
+  const auto attend = [&](int64_t first, int64_t end, const BitMask* bit_mask) {
+    const double share = static_cast<double>(end - first) / larger<int64_t>(plan.tasks(), 1);
+    parallel_for(call.device, end - first, share * plan.cycles(), [&](int64_t i) {
+      const RequestPlan& owner = plan.owner(first + i);
+      const ExtendTask task = plan.task(owner, first + i);
+      TaskRunner runner(p, shape, owner, task, bit_mask, call.faults);
+      runner.attend();
+      runner.write(partials);
+    });
+  };
+  if (p.needs_bit_mask()) {
+    BitMask bit_mask(p, plan);
+    const double cycles = 4.0 * plan.tokens() * (p.selected ? p.selected.columns : plan.longest());
+    for (int64_t first = 0, end = 0; first < plan.tasks(); first = end) {
+      end = bit_mask.start_wave(first);
+      parallel_for(call.device, end - first, cycles * (end - first) / plan.tasks(), [&](int64_t i) {
+        const RequestPlan& owner = plan.owner(first + i);
+        bit_mask.fill(owner, plan.task(owner, first + i), call.faults);
+      });
+      attend(first, end, &bit_mask);
+    }
+  } else {
+    attend(0, plan.tasks(), nullptr);
+  }
   if (plan.partials() == 0) return;
   parallel_for(call.device, p.requests * p.heads, partials.merge_cycles(plan.partials()),
                [&](int64_t i) {

@@ -44,8 +44,11 @@ ExtendPlan::ExtendPlan(const ExtendAttentionParams& p, const AttentionShape& sha
     packed_start += p.packed_rows(b);
     plan.first_task = tasks_;
     plan.first_partial = partials_;
+    plan.tokens_before = tokens_;
     const int64_t tokens = plan.request.rows;
     if (tokens == 0) continue;
+    tokens_ += tokens;
+    longest_ = larger(longest_, plan.request.prefix + tokens);
 
     const Positions span = plan.keys_of(p, {0, plan.request.rows});
     const int64_t keys = span.end - span.begin;
@@ -83,6 +86,7 @@ ExtendTask ExtendPlan::task(const RequestPlan& plan, int64_t task) const {
   const Range tokens = {first_token,
                         first_token + smaller(plan.block_tokens, plan.request.rows - first_token)};
 
+  const int siblings = head_blocks * plan.parts;
   const Positions span = plan.keys_of(p_, tokens);
   const int64_t first_tile = span.begin / kTileKeys;
   const int64_t tiles = ceil_div(span.end, kTileKeys) - first_tile;
@@ -92,7 +96,9 @@ ExtendTask ExtendPlan::task(const RequestPlan& plan, int64_t task) const {
   return {tokens,
           {first_head, smaller(first_head + plan.block_kv_heads, p_.kv_heads)},
           {larger(boundary(part), span.begin), smaller(boundary(part + 1), span.end)},
-          part};
+          part,
+          static_cast<int>(number % siblings),
+          siblings};
 }
 
 }  // namespace ixa::cpu::IXA_TIER::extend_attention

@@ -16,6 +16,9 @@ struct ExtendTask {
   Range kv_heads;
   Positions keys;
   int part = 0;
+  // The tasks of one block of tokens are neighbours, and this is number `sibling` of them.
+  int sibling = 0;
+  int siblings = 1;
 };
 
 struct RequestPlan {
@@ -26,12 +29,18 @@ struct RequestPlan {
   int parts = 1;  // With more than one, tasks leave Partials.
   int64_t first_task = 0;
   int64_t first_partial = 0;
+  int64_t tokens_before = 0;  // Of the earlier requests.
+
+  // Numbers the batch's tokens in the order of their tasks.
+  IXA_INLINE int64_t ordinal_of(int token) const {
+    return tokens_before + request.rows - 1 - token;
+  }
 
   // The positions that any of `tokens` may see, before the tree mask and missing slots.
   IXA_INLINE Positions keys_of(const ExtendAttentionParams& p, Range tokens) const {
     const int64_t prefix = request.prefix;
     if (!request.has_new) return {0, prefix};
-    return {p.window > 0 ? larger<int64_t>(0, prefix + tokens.begin + 1 - p.window) : 0,
+    return {prefix + p.first_key_seen(request, tokens.begin),
             prefix + (p.tree_mask ? request.rows : tokens.end)};
   }
 
@@ -51,6 +60,8 @@ class ExtendPlan {
 
   int64_t tasks() const { return tasks_; }
   int64_t partials() const { return partials_; }
+  int64_t tokens() const { return tokens_; }
+  int64_t longest() const { return longest_; }  // The most positions of any request.
   double cycles() const { return cycles_; }
 
  private:
@@ -58,6 +69,8 @@ class ExtendPlan {
   Scratch<RequestPlan> requests_;
   int64_t tasks_ = 0;
   int64_t partials_ = 0;
+  int64_t tokens_ = 0;
+  int64_t longest_ = 0;
   double cycles_ = 0;
 };
 

@@ -15,7 +15,7 @@ bool fits_tensor_cores(const ExtendAttentionParams& p) {
   constexpr float kLargestCap = 256;
   return p.query.aligned(kChunk) && p.key.aligned(kChunk) && p.value.aligned(kChunk) &&
          p.key_cache.aligned(kChunk) && p.value_cache.aligned(kChunk) && p.out.aligned(kChunk) &&
-         p.cache_slots <= kInt32Max && p.logit_cap <= kLargestCap;
+         p.cache_slots <= kInt32Max && p.logit_cap <= kLargestCap && !p.needs_bit_mask();
 }
 
 bool suits_wgmma(const Device& device, const ExtendAttentionParams& p) {
@@ -29,9 +29,15 @@ bool suits_mma(const Device& device, const ExtendAttentionParams& p) {
 template <auto kDescribe>
 void plan_and_attend(const Call& call, const ExtendAttentionParams& p) {
   const ExtendKernel kernel = kDescribe(call.device, p);
-  const Plan plan = make_plan(call, p, kernel.tiling);
-  kernel.enqueue(call, p, plan);
-  finish_plan(call, p, plan);
+  Call attention = call;
+  if (p.needs_bit_mask()) attention.faults = {};
+  // A call with no rows still has one pass, whose plan reports the requests' faults.
+  const int rows = pass_rows(call, p, kernel.tiling);
+  for (int first = 0; first == 0 || first < p.tokens; first += rows) {
+    const Plan plan = make_plan(call, p, kernel.tiling, {first, first + rows});
+    kernel.enqueue(attention, p, plan);
+    finish_plan(call, p, plan);
+  }
 }
 
 constexpr Kernel<ExtendAttentionParams> kKernels[] = {
@@ -46,9 +52,10 @@ KernelTable<ExtendAttentionParams> kernels() { return kKernels; }
 
 // For either kernel, since the addresses decide between them.
 WorkspaceSize workspace_size(const Device& device, const ExtendAttentionParams& p) {
-  const ExtendKernel tuned = tensor_core_kernel(device, p);
-  return WorkspaceSize::exactly(larger(plan_bytes(p, general_extend_kernel(device, p).tiling),
-                                       tuned ? plan_bytes(p, tuned.tiling) : 0));
+  const WorkspaceSize general = plan_bytes(p, general_extend_kernel(device, p).tiling);
+  const ExtendKernel kernel = tensor_core_kernel(device, p);
+  const WorkspaceSize tuned = kernel ? plan_bytes(p, kernel.tiling) : WorkspaceSize{};
+  return {larger(general.minimum, tuned.minimum), larger(general.preferred, tuned.preferred)};
 }
 
 }  // namespace ixa::cuda::extend_attention

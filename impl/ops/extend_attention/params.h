@@ -23,6 +23,12 @@ struct TreeMask {
   IXA_INLINE bool visible(int64_t b, int64_t query, int64_t key) const {
     return data[b * stride[0] + query * stride[1] + key * stride[2]] != std::byte{0};
   }
+  // A new token's position past the prefix: the new tokens that it sees, less one.
+  IXA_INLINE int depth(int64_t b, int64_t token) const {
+    int seen = 0;
+    for (int64_t key = 0; key < size; ++key) seen += visible(b, token, key) ? 1 : 0;
+    return seen - 1;
+  }
 };
 
 struct ExtendAttentionParams {
@@ -47,6 +53,7 @@ struct ExtendAttentionParams {
   IntVector extend_starts;
   IntVector encoder_lens;
   TreeMask tree_mask;
+  IntTable selected;
   FloatVector sinks;
   float scale = 0;
   float logit_cap = 0;  // 0: none.
@@ -58,6 +65,16 @@ struct ExtendAttentionParams {
   OutTable<float> lse;
 
   bool empty() const { return requests == 0; }
+
+  // Whether kernels first turn what each token sees into a bit for each position; see sight.h.
+  IXA_INLINE bool needs_bit_mask() const { return selected || (tree_mask && window > 0); }
+
+  // The first key that `token` or a later one may see, counted from the first new token.
+  IXA_INLINE int first_key_seen(const ExtendRequest& request, int token) const {
+    if (window == 0) return -request.prefix;
+    const int position = tree_mask ? -1 : token;  // A tree's token may have any depth from -1.
+    return larger(-request.prefix, position + 1 - static_cast<int>(window));
+  }
 
   // What request b adds to the packed start of the next; bounded, so that sums cannot overflow.
   IXA_INLINE int64_t packed_rows(int64_t b) const {

@@ -424,6 +424,7 @@ pub struct ixa_extend_attention_args {
     pub batch_invariant: ixa_bool,
     pub out: *mut DLTensor,
     pub lse: *mut DLTensor,
+    pub selected: *const DLTensor,
 }
 impl Default for ixa_extend_attention_args {
     fn default() -> Self {

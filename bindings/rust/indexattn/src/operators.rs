@@ -386,7 +386,8 @@ impl<'a, M> ExtendAttention<'a, M> {
     }
 
     /// \[B, n, n\] bool or uint8, or the same flat. Replaces the causal rule among new tokens; true
-    /// is visible. A request with e other than n has no key, with a fault. Excludes window and
+    /// is visible. A request with e other than n has no key, with a fault. For window, a new
+    /// token's position is the prefix's length plus the new tokens that it sees, less one. Excludes
     /// cross.
     pub fn tree_mask(mut self, tree_mask: &'a Tensor<M>) -> Self {
         self.args.tree_mask = tree_mask.as_raw();
@@ -414,6 +415,15 @@ impl<'a, M> ExtendAttention<'a, M> {
     /// \[T, H\] float32.
     pub fn lse(mut self, lse: &'a mut TensorMut<M>) -> Self {
         self.args.lse = lse.as_raw_mut();
+        self
+    }
+
+    /// \[T, k\] int. Positions within the token's request, as topk's indices gives them, in any
+    /// order. A token sees those of them that the other rules let it see. Negative is padding, a
+    /// repeated one counts once, and one at or past seq_lens is a fault. Excludes tree_mask and
+    /// cross.
+    pub fn selected(mut self, selected: &'a Tensor<M>) -> Self {
+        self.args.selected = selected.as_raw();
         self
     }
 }

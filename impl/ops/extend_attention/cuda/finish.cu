@@ -17,15 +17,15 @@ constexpr int kBlocksPerMultiprocessor = 4;
 __device__ void restore_values(const ExtendAttentionParams& p, const Plan& plan, int64_t b,
                                int token, int head) {
   const ExtendRequest request = plan.requests[b].request;
-  const KeyRange seen = keys_seen(p, request, token, token);
-  // Uneven tiles lie this near to the ends of a row's range.
+  const Interval seen = keys_seen(p, request, token, token);
+  // Without a bit mask, uneven tiles lie this near to the ends of a row's range.
   const int margin = plan.tiling.rows + plan.tiling.keys;
   const int middle_begin = seen.begin + (p.window > 0 ? margin : 0);
   const int middle_end = (p.tree_mask ? 0 : token) - margin;
   std::byte* out = p.out.row(request.first_row + token, head);
   for (int key = seen.begin; key < seen.end; ++key) {
-    if (key >= middle_begin) key = max(key, middle_end);
-    if (!sees(p, b, token, key)) continue;
+    if (key >= middle_begin && !plan.mask) key = max(key, middle_end);
+    if (!sees(p, plan, request, b, token, key)) continue;
     const std::byte* values = find_key(p, request, b, head / plan.group, key, {}).value;
     if (values == nullptr) continue;
     for (int i = lane_id(); i < p.value_dim; i += kWarp) {
@@ -41,8 +41,8 @@ __device__ void merge_splits(const ExtendAttentionParams& p, const Plan& plan, i
   const int64_t b = find_request(plan, p.requests, &PlannedRequest::first_merged, index);
   const PlannedRequest planned = plan.requests[b];
   const int within = static_cast<int>(index - planned.first_merged);
-  const int token = within / p.heads;
-  const int head = within - token * p.heads;
+  const int token = plan.tokens_of(planned.request).begin + within / p.heads;
+  const int head = within % p.heads;
   const int64_t first = planned.first_partial + int64_t{within} * planned.splits;
   const int64_t end = first + planned.splits;
   for (int dim = lane_id() * merge::kLaneDims; dim < p.value_dim; dim += merge::kChunkDims) {
@@ -77,8 +77,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   for (int64_t b = 0; b < p.requests; ++b) {
     const PlannedRequest& planned = plan.requests[b];
     if (planned.scrubbed == 0 || planned.splits > 1) continue;
-    for (int64_t i = first; i < int64_t{planned.request.rows} * p.heads; i += step) {
-      restore_values(p, plan, b, static_cast<int>(i / p.heads), static_cast<int>(i % p.heads));
+    const Interval tokens = plan.tokens_of(planned.request);
+    for (int64_t i = first; i < int64_t{tokens.size()} * p.heads; i += step) {
+      restore_values(p, plan, b, tokens.begin + static_cast<int>(i / p.heads),
+                     static_cast<int>(i % p.heads));
     }
   }
 }

@@ -57,7 +57,7 @@ __device__ __forceinline__ void mask_products(const ExtendAttentionParams& p, co
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int token = min(item.row(plan, first_row + lane / 4 + 8 * half).token, item.last_token);
-    const KeyRange seen = keys_seen(p, item.request, token, token);
+    const Interval seen = keys_seen(p, item.request, token, token);
 #pragma unroll
     for (int first = 0; first < kKeys; first += kWordKeys) {
       const int key = first_key + first;

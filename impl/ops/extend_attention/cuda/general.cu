@@ -32,7 +32,7 @@ struct ExtendProblem {
     return find_key(p, item.request, item.b, item.kv_head, key, faults);
   }
   __device__ bool visible(int r, int key) const {
-    return sees(p, item.b, item.row(plan, r).token, key);
+    return sees(p, plan, item.request, item.b, item.row(plan, r).token, key);
   }
   __device__ float logit(float product) const {
     const float scaled = product * p.scale;

@@ -13,6 +13,12 @@ constexpr int kCheapSplitKeys = 1024;  // From here on that cost is small.
 constexpr int kSplitsPerBlock = 2;
 constexpr int kThinness = 4;  // A request under 1 / 4 of a tile splits 4 times finer, as cheaply.
 
+// With room for the C boundary to align it, a workspace with a bit mask stays within 256 MiB.
+constexpr int64_t kMostBytes = (int64_t{256} << 20) - kWorkspaceAlignment;
+// The least workspace holds the bits of this many rows, unless they pass this many bytes.
+constexpr int64_t kLeastMaskRows = 128;
+constexpr int64_t kLeastMaskBytes = int64_t{4} << 20;
+
 // Sums over the requests in order, kThreads of them a round.
 template <typename T>
 class RunningSum {
@@ -40,13 +46,16 @@ class RunningSum {
 
 __device__ int64_t tiles_of(const ExtendAttentionParams& p, const Plan& plan,
                             const ExtendRequest& request) {
-  return ceil_div(int64_t{request.rows} * plan.group, plan.tiling.rows) * p.kv_heads;
+  return ceil_div(int64_t{plan.tokens_of(request).size()} * plan.group, plan.tiling.rows) *
+         p.kv_heads;
 }
 
 // The keys that all of a request's tiles walk, roughly.
 __device__ float work_of(const ExtendAttentionParams& p, const Plan& plan,
                          const ExtendRequest& request) {
-  const KeyRange seen = keys_seen(p, request, request.rows / 2, request.rows / 2);
+  const Interval tokens = plan.tokens_of(request);
+  const int middle = tokens.begin + tokens.size() / 2;
+  const Interval seen = keys_seen(p, request, middle, middle);
   return static_cast<float>(tiles_of(p, plan, request)) * static_cast<float>(seen.end - seen.begin);
 }
 
@@ -78,23 +87,26 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   const float share = work.total() / static_cast<float>(plan.tiling.blocks);
-  RunningSum<int64_t> partials, merged, items;
+  RunningSum<int64_t> partials, merged, items, tokens;
   for (int64_t b = threadIdx.x; b < rounds_end; b += kThreads) {
     if (rounds_end > kThreads) {
       request = b < p.requests ? plan.requests[b].request : ExtendRequest{};
     }
-    const int64_t heads = int64_t{request.rows} * p.heads;
+    const int own_tokens = plan.tokens_of(request).size();
+    const int64_t heads = int64_t{own_tokens} * p.heads;
     int splits = splits_of(p, plan, request, share);
     if (heads * splits > plan.partials.parts.count) splits = 1;
     const int64_t first_partial = partials.add(splits > 1 ? heads * splits : 0);
     if (first_partial + heads * splits > plan.partials.parts.count) splits = 1;
     const int64_t first_merged = merged.add(splits > 1 ? heads : 0);
     const int64_t first_item = items.add(tiles_of(p, plan, request) * splits);
+    const int64_t tokens_before = plan.mask ? tokens.add(own_tokens) : 0;
     if (b < p.requests) {
-      plan.requests[b] = {request, first_item, first_merged, first_partial, splits, 0};
+      plan.requests[b] = {request,       tokens_before, first_item, first_merged,
+                          first_partial, splits,        0};
     }
   }
-  if (threadIdx.x == 0) *plan.totals = {items.total(), merged.total(), 0, 0};
+  if (threadIdx.x == 0) *plan.totals = {tokens.total(), items.total(), merged.total(), 0, 0};
 }
 
 int64_t most_splits(const ExtendAttentionParams& p, const Tiling& tiling) {
@@ -111,22 +123,52 @@ int64_t partial_capacity(const ExtendAttentionParams& p, const Tiling& tiling) {
                  int64_t{tiling.rows} * tiling.blocks * kSplitsPerBlock);
 }
 
-}  // namespace
-
-int64_t plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling) {
-  return Workspace::bytes_for<PlanTotals>(1) + Workspace::bytes_for<PlannedRequest>(p.requests) +
-         Partials::bytes(partial_capacity(p, tiling), p.value_dim);
+// A bound on a request's prefix and new tokens.
+int64_t most_positions(const ExtendAttentionParams& p) {
+  return smaller(p.req_to_token.columns, kMaxContext) + larger<int64_t>(p.tokens, 1);
 }
 
-Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling) {
+int64_t bytes_beside_mask_rows(const ExtendAttentionParams& p, const Tiling& tiling) {
+  return Workspace::bytes_for<PlanTotals>(1) + Workspace::bytes_for<PlannedRequest>(p.requests) +
+         Partials::bytes(partial_capacity(p, tiling), p.value_dim) +
+         (p.needs_bit_mask() ? BitMask::kSlackBytes : 0);
+}
+
+}  // namespace
+
+WorkspaceSize plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling) {
+  const int64_t beside = bytes_beside_mask_rows(p, tiling);
+  if (!p.needs_bit_mask()) return WorkspaceSize::exactly(beside);
+  const int64_t row = BitMask::row_bytes(most_positions(p));
+  const int64_t minimum =
+      beside + larger(row, smaller(smaller(p.tokens, kLeastMaskRows) * row, kLeastMaskBytes));
+  return {minimum, larger(minimum, smaller(beside + p.tokens * row, kMostBytes))};
+}
+
+int pass_rows(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling) {
+  const int64_t tokens = larger<int64_t>(p.tokens, 1);
+  if (!p.needs_bit_mask()) return static_cast<int>(tokens);
+  const int64_t room = smaller(call.workspace.size - bytes_beside_mask_rows(p, tiling), kMostBytes);
+  const int64_t most = larger<int64_t>(room / BitMask::row_bytes(most_positions(p)), 1);
+  return static_cast<int>(ceil_div(tokens, ceil_div(tokens, most)));
+}
+
+Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling,
+               Interval pass) {
   Workspace workspace = call.workspace;
-  const Plan plan = {tiling,
-                     p.heads / p.kv_heads,
-                     workspace.take<PlanTotals>(1),
-                     workspace.take<PlannedRequest>(p.requests),
-                     Partials::take(workspace, partial_capacity(p, tiling), 1, 1, p.value_dim),
-                     {p.out, p.lse, {}, p.sinks}};
+  const int group = p.heads / p.kv_heads;
+  const Plan plan = {
+      tiling,
+      group,
+      static_cast<uint32_t>(ceil_div(int64_t{1} << 31, group)),
+      pass,
+      workspace.take<PlanTotals>(1),
+      workspace.take<PlannedRequest>(p.requests),
+      Partials::take(workspace, partial_capacity(p, tiling), 1, 1, p.value_dim),
+      {p.out, p.lse, {}, p.sinks},
+      p.needs_bit_mask() ? BitMask::take(workspace, pass.size(), most_positions(p)) : BitMask{}};
   launch<plan_extend>(call, {1, kThreads}, p, plan, call.faults);
+  if (plan.mask) make_bit_mask(call, p, plan);
   return plan;
 }
 

@@ -3,10 +3,14 @@
 // A request's query rows for one KV head are numbered token by token, a group's heads side by side,
 // and cut into tiles. An item is one tile against its keys, or against one split of them.
 // Keys are numbered from the first new token, so those of the prefix are negative.
+//
+// A plan is for a pass, a run of the query's rows. A call is one pass unless its bit mask would not
+// fit the workspace.
 #pragma once
 
 #include "impl/cuda/attention/general.cuh"
 #include "impl/cuda/attention/partials.cuh"
+#include "impl/ops/extend_attention/cuda/bit_mask.cuh"
 #include "impl/ops/extend_attention/params.h"
 
 namespace ixa::cuda::extend_attention {
@@ -20,6 +24,7 @@ struct Tiling {
 
 struct PlannedRequest {
   ExtendRequest request;
+  int64_t tokens_before;  // Those that the earlier requests have in the pass.
   int64_t first_item;
   int64_t first_merged;   // Among the heads of the rows that are split.
   int64_t first_partial;  // Its partial results are [token][head][split].
@@ -28,38 +33,52 @@ struct PlannedRequest {
 };
 
 struct PlanTotals {
+  int64_t tokens;
   int64_t items;
   int64_t merged;
   unsigned long long claimed;  // Items taken, beyond each block's first.
   int scrubbed;
 };
 
-struct Plan {
-  Tiling tiling;
-  int group;  // H / Hkv
-  PlanTotals* totals;
-  PlannedRequest* requests;
-  Partials partials;  // Parts of one row and one head.
-  AttentionOutputs outputs;
-};
-
-// Keys begin..end - 1.
-struct KeyRange {
+// Numbers begin..end - 1.
+struct Interval {
   int begin;
   int end;
 
-  __device__ __forceinline__ bool covers(int first, int count) const {
+  IXA_INLINE int size() const { return end - begin; }
+  IXA_INLINE bool covers(int first, int count) const {
     return first >= begin && first + count <= end;
   }
 };
 
-// What the tokens first..last of a request see between them, if a tree mask hides nothing.
-__device__ __forceinline__ KeyRange keys_seen(const ExtendAttentionParams& p,
+struct Plan {
+  Tiling tiling;
+  int group;               // H / Hkv
+  uint32_t group_inverse;  // 2^31 / group, rounded up.
+  Interval pass;
+  PlanTotals* totals;
+  PlannedRequest* requests;
+  Partials partials;  // Parts of one row and one head.
+  AttentionOutputs outputs;
+  BitMask mask;  // Absent unless the call needs one.
+
+  // Those of a request's tokens that lie in the pass.
+  __device__ __forceinline__ Interval tokens_of(const ExtendRequest& request) const {
+    const auto within = [&](int row) {
+      return min(max(row - static_cast<int>(request.first_row), 0), request.rows);
+    };
+    return {within(pass.begin), within(pass.end)};
+  }
+  __device__ __forceinline__ int mask_row(const ExtendRequest& request, int token) const {
+    return static_cast<int>(request.first_row) + token - pass.begin;
+  }
+};
+
+// What the tokens first..last of a request see between them, if no mask hides anything.
+__device__ __forceinline__ Interval keys_seen(const ExtendAttentionParams& p,
                                               const ExtendRequest& request, int first, int last) {
   if (!request.has_new) return {-request.prefix, 0};
-  const int window_begin = p.window > 0 ? first + 1 - static_cast<int>(p.window) : INT32_MIN;
-  const int end = p.tree_mask ? request.rows : last + 1;
-  return {max(-request.prefix, window_begin), end};
+  return {p.first_key_seen(request, first), p.tree_mask ? request.rows : last + 1};
 }
 
 // The slot of a key of the prefix, or -1 if it is masked.
@@ -81,8 +100,9 @@ __device__ __forceinline__ KeyRows find_key(const ExtendAttentionParams& p,
 }
 
 // Whether a token sees a key that some token of its request does.
-__device__ __forceinline__ bool sees(const ExtendAttentionParams& p, int64_t b, int token,
-                                     int key) {
+__device__ __forceinline__ bool sees(const ExtendAttentionParams& p, const Plan& plan,
+                                     const ExtendRequest& request, int64_t b, int token, int key) {
+  if (plan.mask) return plan.mask.has(plan.mask_row(request, token), request.prefix + key);
   if (p.tree_mask) return key < 0 || p.tree_mask.visible(b, token, key);
   return key <= token && (p.window == 0 || token - key < p.window);
 }
@@ -109,7 +129,7 @@ struct QueryRow {
 
 struct Item {
   ExtendRequest request;
-  int64_t first_partial;  // Of the request, plus this item's split.
+  int64_t first_partial;  // Where this split's would lie for the request's token 0.
   int b;
   int kv_head;
   int splits;
@@ -117,15 +137,15 @@ struct Item {
   int first_token;
   int last_token;
   int first_in_group;  // The head of row 0, within its group.
-  KeyRange keys;
-  KeyRange even;       // Every row sees all of `keys` that lie in here.
-  KeyRange plain;      // New tokens that every row sees.
+  Interval keys;
+  Interval even;       // Every row sees all of `keys` that lie in here.
+  Interval plain;      // New tokens that every row sees.
   int first_tile_key;  // At most keys.begin.
   int key_tiles;
 
   __device__ __forceinline__ QueryRow row(const Plan& plan, int r) const {
     const unsigned place = first_in_group + r;
-    const unsigned tokens = place / plan.group;
+    const unsigned tokens = __umulhi(2 * place, plan.group_inverse);  // Exact below 2^19.
     return {first_token + static_cast<int>(tokens),
             kv_head * plan.group + static_cast<int>(place - tokens * plan.group)};
   }
@@ -145,17 +165,19 @@ __device__ __forceinline__ void describe_item(const ExtendAttentionParams& p, co
   const int within_tile = static_cast<int>(within - tiles_back * per_tile);
   const int split = within_tile / p.kv_heads;
   item.kv_head = within_tile - split * p.kv_heads;
-  item.first_partial = planned.first_partial + split;
+  const Interval tokens = plan.tokens_of(item.request);
+  item.first_partial =
+      planned.first_partial - int64_t{tokens.begin} * p.heads * item.splits + split;
 
   // The first tile is the short one, as it costs least.
-  const int64_t end = int64_t{item.request.rows} * plan.group - tiles_back * plan.tiling.rows;
-  const int64_t begin = larger<int64_t>(end - plan.tiling.rows, 0);
+  const int64_t end = int64_t{tokens.end} * plan.group - tiles_back * plan.tiling.rows;
+  const int64_t begin = larger(end - plan.tiling.rows, int64_t{tokens.begin} * plan.group);
   item.rows = static_cast<int>(end - begin);
   item.first_token = static_cast<int>(begin / plan.group);
   item.first_in_group = static_cast<int>(begin - int64_t{item.first_token} * plan.group);
   item.last_token = item.row(plan, item.rows - 1).token;
 
-  const KeyRange seen = keys_seen(p, item.request, item.first_token, item.last_token);
+  const Interval seen = keys_seen(p, item.request, item.first_token, item.last_token);
   const int tile = plan.tiling.keys;
   const int origin = seen.begin - ((seen.begin + item.request.prefix) & (tile - 1));
   const int tiles = static_cast<int>(ceil_div(static_cast<unsigned>(seen.end) - origin, tile));
@@ -171,6 +193,7 @@ __device__ __forceinline__ void describe_item(const ExtendAttentionParams& p, co
     item.even.end = item.first_token + 1;
     if (p.window > 0) item.even.begin = item.last_token + 1 - static_cast<int>(p.window);
   }
+  if (plan.mask) item.even = {0, 0};
   item.plain = {max(max(item.keys.begin, item.even.begin), 0), min(item.keys.end, item.even.end)};
 }
 
@@ -207,9 +230,13 @@ __device__ __forceinline__ RowResult finish_row(const ExtendAttentionParams& p, 
   return finish_row(plan.partials.outputs, partial, 0, largest, sum, leads);
 }
 
-int64_t plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling);
+WorkspaceSize plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling);
+// The rows of a pass, given the call's workspace.
+int pass_rows(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling);
 // Lays the plan out in the workspace and enqueues its making.
-Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling);
+Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling,
+               Interval pass);
+void make_bit_mask(const Call& call, const ExtendAttentionParams& p, const Plan& plan);
 // Blocks for a kernel whose block i starts with item i and claims the rest.
 unsigned plan_blocks(const ExtendAttentionParams& p, const Tiling& tiling);
 // Merges the split rows, and gives scrubbed values back to the rows that see them.
