@@ -97,6 +97,7 @@ def test_sparse_decode(fp8):
         "indices": None,
         "causal": True,
         "extra_k_cache": cache,
+        "extra_topk_length": lengths,
         "is_fp8_kvcache": not fp8,
         "kv_format": "V5",
         "descale_q": lengths,
@@ -107,12 +108,18 @@ def test_sparse_decode(fp8):
             flash_mla.flash_mla_with_kvcache(*call, **options | {name: value})
 
 
-def test_the_other_fp8_layout_is_refused_by_name():
-    q, cache = torch.zeros(1, 1, 64, 512).bfloat16(), torch.zeros(1, 64, 1, 584).to(FP8)
-    with pytest.raises(NotImplementedError, match="k_cache of 584-byte rows"):
-        flash_mla.flash_mla_with_kvcache(
-            q, cache, None, None, 512, None, is_fp8_kvcache=True, indices=ints([[[0]]])
-        )
+def test_fp4_with_an_fp8_rope_is_refused_by_name():
+    q, cache = torch.zeros(1, 1, 64, 576).bfloat16(), torch.zeros(1, 64, 1, 352).to(FP8)
+    with pytest.raises(NotImplementedError, match="cache of 352-byte rows"):
+        flash_mla.flash_mla_with_kvcache(q, cache, None, None, 512, None, indices=ints([[[0]]]))
+
+
+def test_a_part_with_no_key_drops_out_of_a_merge():
+    q, kv = torch.zeros(1, 1, 576).bfloat16(), torch.full((4, 1, 576), 3.0).bfloat16()
+    parts = [flash_mla.flash_mla_sparse_fwd(q, kv, ints([[[slot]]]), 1.0) for slot in (2, -1)]
+    outs, _, lses = map(torch.stack, zip(*parts, strict=True))
+    assert lses[1].isposinf().all()
+    assert indexattn.merge_attention(outs, lses=lses).eq(3).all()
 
 
 def test_rows_of_528_bytes_warn_unless_their_format_is_named():
@@ -132,8 +139,6 @@ def test_rows_of_528_bytes_warn_unless_their_format_is_named():
         results.append(captured(sglang.flash_mla_with_kvcache, *call, *schedule, **options))
     for out, lse in results:
         assert_attention(out[:, 0], lse[..., 0], expected)
-    with pytest.raises(NotImplementedError, match="kv_format='V41'"):
-        flash_mla.flash_mla_with_kvcache(*call, None, kv_format="V41", **options)
     with pytest.raises(NotImplementedError, match="heads_per_group"):
         sglang.flash_mla_with_kvcache(*call, *schedule, heads_per_group=8, **options)
 

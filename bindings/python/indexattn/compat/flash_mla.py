@@ -12,7 +12,7 @@ from torch import Tensor
 
 import indexattn
 
-from ._kv_formats import cache_format
+from ._kv_formats import cache_format, extra_cache_format
 from ._releases import drop_in
 from ._shared import UnservedError, per_row, refuse, require_shape
 
@@ -168,19 +168,16 @@ def flash_mla_with_kvcache(
     descale_k: Tensor | None = None,
     *,
     out: Tensor | None = None,
+    extra_kv_format: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attends q [B, n, H, D] to the slots of k_cache [pages, P, 1, width] in indices [B, n, k].
 
-    Without indices it attends to the cache_seqlens tokens in block_table, and k_cache may have
-    several heads. Returns out [B, n, H, head_dim_v] and lse [B, H, n].
+    One softmax also covers the slots of extra_k_cache. Without indices it attends to the
+    cache_seqlens tokens in block_table, and k_cache may have several heads. Returns
+    out [B, n, H, head_dim_v] and lse [B, H, n].
     """
     name = "flash_mla_with_kvcache"
     refuse(descale_q=descale_q, descale_k=descale_k)
-    refuse(
-        extra_k_cache=extra_k_cache,
-        extra_indices_in_kvcache=extra_indices_in_kvcache,
-        extra_topk_length=extra_topk_length,
-    )
     if q.element_size() == 1:
         raise UnservedError(f"a q of {q.dtype} is not served")
     if is_fp8_kvcache is not None and is_fp8_kvcache != (k_cache.element_size() == 1):
@@ -193,14 +190,33 @@ def flash_mla_with_kvcache(
     if kv_heads == 0 or heads % kv_heads != 0:
         raise ValueError(f"{name}: q's {heads} heads are no multiple of k_cache's {kv_heads}")
     if indices is None:
-        refuse("without indices", topk_length=topk_length)
+        refuse("without indices", topk_length=topk_length, extra_k_cache=extra_k_cache)
         keys = _dense_keys(q, k_cache, block_table, cache_seqlens, causal)
     elif causal:
         raise ValueError(f"{name}: causal must be False with indices, which decide what is seen")
     else:
         slots, lengths = _listed(q, "indices", indices, topk_length)
         keys = {"slots": slots, "selected_lens": lengths, "pad_out_of_range": True}
-    keys["cache_format"] = cache_format(k_cache, head_dim, kv_format, use_legacy)
+    alone = extra_k_cache is None
+    keys["cache_format"] = chosen = cache_format(k_cache, head_dim, kv_format, use_legacy, alone)
+    if extra_k_cache is None:
+        refuse(
+            "without extra_k_cache",
+            extra_indices_in_kvcache=extra_indices_in_kvcache,
+            extra_topk_length=extra_topk_length,
+            extra_kv_format=extra_kv_format,
+        )
+    elif extra_indices_in_kvcache is None:
+        raise ValueError(f"{name}: extra_k_cache needs extra_indices_in_kvcache")
+    else:
+        require_shape(name, "extra_k_cache", extra_k_cache, "pages", "P", 1, "width")
+        keys["extra_cache"] = extra_k_cache[:, :, 0]
+        keys["extra_slots"], keys["extra_lens"] = _listed(
+            q, "extra_indices_in_kvcache", extra_indices_in_kvcache, extra_topk_length
+        )
+        keys["extra_cache_format"] = extra_cache_format(
+            (k_cache, extra_k_cache), head_dim, chosen, extra_kv_format, use_legacy
+        )
 
     if out is None:
         out = q.new_empty((batch, rows_each, heads, head_dim_v))
