@@ -38,8 +38,8 @@ def test_flat_logits(clean, max_seqlen_k):
     rest = (kv, weights, starts, ends, clean, max_seqlen_k)
     assert_logits(captured(deep_gemm.fp8_mqa_logits, q, *rest), expected, seen, clean)
     assert_logits(deep_gemm.fp8_fp4_mqa_logits((q, None), *rest), expected, seen, clean)
-    with pytest.raises(NotImplementedError, match="fp4"):
-        deep_gemm.fp8_fp4_mqa_logits((q, q), *rest)
+    with pytest.raises(NotImplementedError, match=r"kv must be .*int32"):
+        deep_gemm.fp8_fp4_mqa_logits((q, torch.zeros(5, 32).int()), *rest)
     narrow = deep_gemm.fp8_fp4_mqa_logits((q, None), *rest, torch.bfloat16)
     assert_logits(narrow, expected, seen, clean, torch.bfloat16)
     with pytest.raises(NotImplementedError, match="logits_dtype"):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import indexattn
 
+from ._index_formats import flat_key_arguments, paged_keys, query_arguments
 from ._releases import drop_in
 from ._shared import UnservedError, per_row, require_shape
 
@@ -25,24 +26,18 @@ _ROW_ALIGNMENT = 1024  # In bytes. Top-k kernels that follow DeepGEMM count on a
 Query: TypeAlias = Tensor | tuple[Tensor, Tensor | None]
 
 
-def _codes(q: Query) -> Tensor:
+def _parts(q: Query) -> tuple[Tensor, Tensor | None]:
     codes, scales = q if isinstance(q, tuple | list) else (q, None)
-    if scales is not None:
-        raise UnservedError("mx scales and fp4 are not served, so q[1] must be None")
-    return codes
+    return codes, scales
 
 
-def _new_logits(query: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    unit = _ROW_ALIGNMENT // dtype.itemsize
-    return query.new_empty((len(query), -(-width // unit) * unit), dtype=dtype)[:, :width]
-
-
-def _logits(query: Tensor, width: int, dtype: torch.dtype, **arguments: Any) -> Tensor:
+def _logits(width: int, dtype: torch.dtype, query: Tensor, **arguments: Any) -> Tensor:
     if dtype not in (torch.float32, torch.bfloat16):
         raise UnservedError(f"logits_dtype must be float32 or bfloat16, got {dtype!r}")
-    logits = _new_logits(query, width, torch.float32)
+    unit = _ROW_ALIGNMENT // dtype.itemsize
+    logits = query.new_empty((len(query), -(-width // unit) * unit), dtype=dtype)[:, :width]
     indexattn.index_scores(query, scores=logits, **arguments)
-    return logits if dtype == torch.float32 else _new_logits(query, width, dtype).copy_(logits)
+    return logits
 
 
 @drop_in
@@ -61,16 +56,16 @@ def fp8_fp4_mqa_logits(
     """Scores q [R, Hi, D] against each row's range of the flat keys kv = (codes, scales).
 
     A column is a key's distance from the row's start, or with max_seqlen_k = 0 its number. Columns
-    outside the range hold -inf with clean_logits, and anything without.
+    outside the range hold -inf with clean_logits, and anything without. If q is (codes, scales),
+    then it and kv are mxfp8, or mxfp4 for codes of int8, with one int32 for each row's scales.
     """
-    codes, scales = kv
+    query, (codes, scales) = query_arguments(*_parts(q)), kv
     return _logits(
-        _codes(q),
         max_seqlen_k if max_seqlen_k > 0 else len(codes),
         logits_dtype,
+        **query,
+        **flat_key_arguments(query, codes, scales),
         weights=weights,
-        keys=codes,
-        key_scales=scales,
         row_starts=cu_seq_len_k_start,
         row_lens=cu_seq_len_k_end.clamp(max=len(codes)) - cu_seq_len_k_start,
         absolute_columns=bool(max_seqlen_k <= 0),
@@ -103,9 +98,12 @@ def fp8_fp4_paged_mqa_logits(
     context_lens is [B, n], or [B] where row i sees L - n + i + 1 keys. Adjacent rows with equal
     indices [B] are one request, whose pages are the first one's row of block_table.
     """
-    name, codes = "fp8_fp4_paged_mqa_logits", _codes(q)
+    name, (codes, scales) = "fp8_fp4_paged_mqa_logits", _parts(q)
     require_shape(name, "q", codes, "B", "n", "Hi", "D")
     batch, rows_each = codes.shape[:2]
+    if scales is not None:
+        require_shape(name, "q's scales", scales, *codes.shape[:3])
+    query = query_arguments(codes.flatten(0, 1), None if scales is None else scales.flatten(0, 1))
     if context_lens.dim() == 1:
         context_lens = context_lens[:, None]
         if rows_each > 1:
@@ -119,11 +117,11 @@ def fp8_fp4_paged_mqa_logits(
     elif rows_each > 1:
         requests = per_row(torch.arange(batch, device=codes.device), rows_each)
     return _logits(
-        codes.flatten(0, 1),
         max_context_len,
         logits_dtype,
+        **query,
         weights=weights,
-        cache=kv_cache,
+        cache=paged_keys(query, kv_cache),
         page_table=block_table,
         row_requests=requests,
         row_lens=context_lens.flatten(),
