@@ -121,7 +121,9 @@ IndexSelectParams check_index_select(Signature& s, const ixa_index_select_args& 
   if (scoring.cache && !selection.map.offsets) {
     selection.map = {scoring.page_table, scoring.cache.page_size, scoring.cache.pages, {}, {}};
   }
-  if (!selection.values && !selection.drop_neg_inf) scoring.skip_up_to = selection.k;
+  if (!selection.values && !selection.drop_neg_inf && !selection.blocks) {
+    scoring.skip_up_to = selection.k;
+  }
   return {scoring, selection};
 }
 

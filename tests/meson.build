@@ -59,6 +59,7 @@ test_sources += files(
   'suite.cpp',
   'support_test.cpp',
   'thread_pool_test.cpp',
+  'topk_blocks_test.cpp',
   'topk_test.cpp',
 )
 

@@ -261,6 +261,16 @@ TIER_TEST(Topk, Refusals) {
   r.expect("offsets: expected either it or page_table", [](auto& c) { c.offsets = ints({0, 0}); });
   r.expect("slots: it needs page_table or offsets", [](auto& c) { c.page_table = {}; });
   r.expect("tie_break: ", [](auto& c) { c.tie_break = 2; });
+  r.expect("block_size: it needs blocks or candidates", [](auto& c) { c.block_size = 8; });
+  r.expect("keep_blocks: it needs blocks", [](auto& c) { c.keep_blocks = 1; });
+  r.expect("block_size: blocks and candidates need it", [](auto& c) {
+    c.blocks = Tensor(kI32, {2, 3});
+  });
+  r.expect("candidates: expected either it or blocks", [](auto& c) {
+    c.block_size = 2;
+    c.candidates = ints({2, 1}, {0, 1});
+    c.blocks = Tensor(kI32, {2, 1});
+  });
   r.expect(
       "values: expected dtype float32, got float16; its dtype follows from scores",
       [](auto& c) {

@@ -34,6 +34,8 @@ _OUTPUT_SIZES = {
         _optional("width", "int", "The positions that allocated tables cover, by default C."),
     ],
     "index_scores": [_optional("width", "int", "W of allocated scores, by default every key.")],
+    "topk": [_optional("width", "int", "c of allocated blocks.")],
+    "index_select": [_optional("width", "int", "c of allocated blocks.")],
 }
 # Their calls are short enough for a query of the workspace's size to show.
 _WITHOUT_SCRATCH = (

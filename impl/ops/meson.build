@@ -1,5 +1,6 @@
 common_sources += files(
   'index_select/chunks.cpp',
+  'topk/blocks.cpp',
 )
 
 # A CPU source stands under its Params::kTopCpuTier, and is built for every tier up to that.
@@ -7,6 +8,7 @@ portable_sources = files(
   'batch_metadata/cpu.cpp',
   'gather_rows/cpu.cpp',
   'map_indices/cpu.cpp',
+  'topk/cpu_blocks.cpp',
 )
 
 avx512_sources = files(
@@ -34,6 +36,7 @@ cuda_sources = files(
   'kv_store/cuda.cu',
   'map_indices/cuda.cu',
   'topk/cuda.cu',
+  'topk/cuda/blocks.cu',
   'extend_attention/cuda.cu',
   'extend_attention/cuda/bit_mask.cu',
   'extend_attention/cuda/finish.cu',

@@ -401,7 +401,7 @@ IndexSelect IndexSelect::random(Maker& make) {
     c.offsets = make.indices(make.several(c.query.shape[0], -1, 50));
   }
   if (make.one_in(3)) c.max_row_len = scoring.longest_row();
-  c.randomise(make);
+  c.randomise(make, c.query.shape[0], scoring.longest_row());
   return c;
 }
 
@@ -410,7 +410,8 @@ void IndexSelect::bind(Call& call) const {
        INPUT(row_requests), INPUT(keys), INPUT(key_scales), INPUT(row_starts), SCALAR(k),
        SCALAR(max_row_len), INPUT(offsets), SCALAR(tie_break), SCALAR(drop_neg_inf),
        OUTPUT(indices), OUTPUT(slots), OUTPUT(values), INPUT(query_scales), SCALAR(index_format),
-       SCALAR(no_relu), SCALAR(full_precision));
+       SCALAR(no_relu), SCALAR(full_precision), SCALAR(block_size), SCALAR(keep_blocks),
+       INPUT(candidates), OUTPUT(blocks));
 }
 
 Faults IndexSelect::verify(const Outcome& outcome) const {
@@ -420,7 +421,7 @@ Faults IndexSelect::verify(const Outcome& outcome) const {
   std::vector<Span> spans(query.shape[0]);
   for (int64_t r = 0; r < length(spans); ++r) {
     spans[r] = span(r, extent(), longest, kOp, faults);
-    const bool scored = spans[r].length > k || values || drop_neg_inf;
+    const bool scored = spans[r].length > k || values || drop_neg_inf || blocks;
     if (scored) note_bad_pages(*this, r, spans[r], kOp, faults);
     spans[r].start = 0;
   }

@@ -34,9 +34,15 @@ struct Selection {
   ixa_tie_break tie_break = IXA_TIE_BREAK_SMALL;
   bool drop_neg_inf = false;
   Tensor indices, slots, values;
+  int64_t block_size = 0;
+  int64_t keep_blocks = 0;
+  Tensor candidates, blocks;
 
-  // Draws the options, and leaves some of the outputs out.
-  void randomise(Maker& make);
+  // Lists `count` candidates for each row: blocks of `width` scores or just past them, and padding.
+  void draw_candidates(Maker& make, int64_t rows, int64_t width, int64_t count);
+
+  // Draws the options, blocks and candidates among them, and leaves some of the outputs out.
+  void randomise(Maker& make, int64_t rows, int64_t width);
   // Checks the outputs, where row r ranks the columns spans[r] of `scores`.
   Faults verify_winners(const Outcome& outcome, const Tensor& scores,
                         const std::vector<Span>& spans, const Mapping& mapping) const;

@@ -102,14 +102,15 @@ Topk Topk::random(Maker& make) {
                 .slots_by = make.pick({SlotsBy::kNothing, SlotsBy::kTable, SlotsBy::kOffsets}),
                 .page_size = make.pick({1, 7, 64, 64}),
                 .values = true});
-  c.randomise(make);
+  c.randomise(make, c.scores.shape[0], width);
   return c;
 }
 
 void Topk::bind(Call& call) const {
   BIND(topk, INPUT(scores), SCALAR(k), INPUT(row_lens), INPUT(row_starts), INPUT(page_table),
        SCALAR(page_size), INPUT(row_requests), INPUT(table_starts), INPUT(offsets),
-       SCALAR(tie_break), SCALAR(drop_neg_inf), OUTPUT(indices), OUTPUT(slots), OUTPUT(values));
+       SCALAR(tie_break), SCALAR(drop_neg_inf), OUTPUT(indices), OUTPUT(slots), OUTPUT(values),
+       SCALAR(block_size), SCALAR(keep_blocks), INPUT(candidates), OUTPUT(blocks));
 }
 
 Faults Topk::verify(const Outcome& outcome) const {

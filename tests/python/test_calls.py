@@ -39,6 +39,15 @@ def test_a_table_or_offsets_make_slots_the_main_output(put):
     assert mapped.tolist() == [[15, -1]]
 
 
+def test_blocks_are_allocated_by_width(put):
+    scores = put(np.float32([[1, 9, 2, 3, 8, 0, -1]]))
+    blocks = indexattn.topk(scores, k=0, block_size=2, keep_blocks=1, width=2, outputs="blocks")
+    assert blocks.tolist() == [[0, 3]]
+    assert indexattn.topk(scores, k=4, block_size=2, candidates=blocks).tolist() == [[0, 1, 6, -1]]
+    with pytest.raises(ValueError, match="blocks needs width="):
+        indexattn.topk(scores, k=0, block_size=2, outputs="blocks")
+
+
 def test_enums_are_strings(put):
     assert indexattn.topk(put(SCORES), k=1, tie_break="large").tolist() == [[3]]
     turn = {"cos_sin": put(np.float32([[0, 0, 1, 1]])), "positions": put(np.int32([0]))}

@@ -119,6 +119,12 @@ def _score_width(sizes: _Sizes) -> int:
     return sizes.of("Wp") * (shape[1] // max(key_bytes, 1))
 
 
+def _block_count(sizes: _Sizes) -> int:
+    if not sizes.given("width"):
+        raise ValueError(f"{sizes.operation}: allocating blocks needs width=, their number")
+    return sizes.scalar("width")
+
+
 # The sizes that no input has.
 _DERIVED_SIZES: dict[str, dict[str, Callable[[_Sizes], int]]] = {
     "batch_metadata": {
@@ -129,6 +135,8 @@ _DERIVED_SIZES: dict[str, dict[str, Callable[[_Sizes], int]]] = {
         "Wp": lambda sizes: -(-_table_width(sizes) // max(sizes.optional_scalar("page_size"), 1)),
     },
     "index_scores": {"W": _score_width},
+    "topk": {"c": _block_count},
+    "index_select": {"c": _block_count},
 }
 
 

@@ -572,7 +572,12 @@ def index_select(
     index_format: Literal["fp8", "mxfp8", "mxfp4"] = "fp8",
     no_relu: bool = False,
     full_precision: bool = False,
+    block_size: int = 0,
+    keep_blocks: int = 0,
+    candidates: Tensor | None = None,
+    blocks: Tensor | None = None,
     outputs: str | Sequence[str] | None = None,
+    width: int | None = None,
     workspace: Tensor | None = None,
     faults: Tensor | None = None,
     stream: Stream | None = None,
@@ -610,7 +615,15 @@ def index_select(
         no_relu: Optional. Leave out the max(0, .).
         full_precision: Optional. Sum the products as exactly as float32 does. By default, Hopper's
             fp8 tensor cores keep about 14 bits below the largest product, and are twice as fast.
+        block_size: Optional. The scores in a block, for blocks and candidates; a row's last may be
+            short.
+        keep_blocks: Optional. A row's last blocks, up to this many, outrank all others and are
+            never dropped.
+        candidates: Optional [R, c] int. The only blocks to select from, in any order; negative is
+            padding.
+        blocks: Optional [R, c] int32. The blocks whose best scores are highest, ascending, then -1.
         outputs: The outputs to allocate and return.
+        width: c of allocated blocks.
         workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
@@ -639,6 +652,7 @@ def index_select(
         Hi: index heads
         D: the numbers in a query or a key
         k: the keys that a row selects
+        c: the blocks of scores that a row selects, or selects among
         P: the tokens in a page
         N: the rows of a pool: of req_to_token, of flat keys, or of a source
         Wp: the columns of a page table, one for each page
@@ -780,7 +794,12 @@ def topk(
     indices: Tensor | None = None,
     slots: Tensor | None = None,
     values: Tensor | None = None,
+    block_size: int = 0,
+    keep_blocks: int = 0,
+    candidates: Tensor | None = None,
+    blocks: Tensor | None = None,
     outputs: str | Sequence[str] | None = None,
+    width: int | None = None,
     workspace: Tensor | None = None,
     faults: Tensor | None = None,
     stream: Stream | None = None,
@@ -789,6 +808,10 @@ def topk(
 
     -0 equals +0, +inf is an ordinary score, and every NaN ranks below -inf. The winners are
     written in ascending index, followed by padding. Faults name the row.
+
+    Block j is the indices i with i / block_size = j. A call may rank the blocks as well, and
+    then k may be 0, or else select among candidate blocks alone. A candidate past the row's
+    end is empty.
 
     Args:
         scores: [R, W] float.
@@ -811,7 +834,15 @@ def topk(
         indices: Optional [R, k] int32. The winners, then -1.
         slots: Optional [R, k] int32. The winners mapped through page_table or offsets, then -1.
         values: Optional [R, k] float, as scores. The winners' scores, then -inf.
+        block_size: Optional. The scores in a block, for blocks and candidates; a row's last may be
+            short.
+        keep_blocks: Optional. A row's last blocks, up to this many, outrank all others and are
+            never dropped.
+        candidates: Optional [R, c] int. The only blocks to select from, in any order; negative is
+            padding.
+        blocks: Optional [R, c] int32. The blocks whose best scores are highest, ascending, then -1.
         outputs: The outputs to allocate and return.
+        width: c of allocated blocks.
         workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
         stream: The CUDA stream, by default the framework's current one.
@@ -830,6 +861,7 @@ def topk(
         B: requests
         R: query rows
         k: the keys that a row selects
+        c: the blocks of scores that a row selects, or selects among
         P: the tokens in a page
         W: the columns of scores or of a token table, one for each position
         Wp: the columns of a page table, one for each page

@@ -32,6 +32,7 @@
  *   Dr        the numbers of a key that RoPE has turned, where they are kept apart
  *   r         the pairs of numbers that RoPE turns
  *   k         the keys that a row selects
+ *   c         the blocks of scores that a row selects, or selects among
  *   n         the draft tokens of a request
  *   P         the tokens in a page
  *   N         the rows of a pool: of req_to_token, of flat keys, or of a source

@@ -239,6 +239,14 @@ typedef struct ixa_index_select_args {
    */
   ixa_bool full_precision;
   int32_t reserved;
+  /** Optional. The scores in a block, for blocks and candidates; a row's last may be short. */
+  int64_t block_size;
+  /** Optional. A row's last blocks, up to this many, outrank all others and are never dropped. */
+  int64_t keep_blocks;
+  /** Optional [R, c] int. The only blocks to select from, in any order; negative is padding. */
+  const DLTensor* candidates;
+  /** Optional [R, c] int32. The blocks whose best scores are highest, ascending, then -1. */
+  DLTensor* blocks;
 } ixa_index_select_args;
 
 IXA_API ixa_status ixa_index_select(const ixa_context* context, const ixa_index_select_args* args,

@@ -20,6 +20,9 @@ enum {
  *
  * -0 equals +0, +inf is an ordinary score, and every NaN ranks below -inf. The winners are written
  * in ascending index, followed by padding. Faults name the row.
+ *
+ * Block j is the indices i with i / block_size = j. A call may rank the blocks as well, and then k
+ * may be 0, or else select among candidate blocks alone. A candidate past the row's end is empty.
  */
 typedef struct ixa_topk_args {
   int64_t struct_size;
@@ -51,6 +54,14 @@ typedef struct ixa_topk_args {
   DLTensor* slots;
   /** Optional [R, k] float, as scores. The winners' scores, then -inf. */
   DLTensor* values;
+  /** Optional. The scores in a block, for blocks and candidates; a row's last may be short. */
+  int64_t block_size;
+  /** Optional. A row's last blocks, up to this many, outrank all others and are never dropped. */
+  int64_t keep_blocks;
+  /** Optional [R, c] int. The only blocks to select from, in any order; negative is padding. */
+  const DLTensor* candidates;
+  /** Optional [R, c] int32. The blocks whose best scores are highest, ascending, then -1. */
+  DLTensor* blocks;
 } ixa_topk_args;
 
 IXA_API ixa_status ixa_topk(const ixa_context* context, const ixa_topk_args* args,

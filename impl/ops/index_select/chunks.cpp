@@ -33,14 +33,11 @@ IndexSelectParams chunk_of(const IndexSelectParams& whole, int64_t first, int64_
   scoring.scores = {scores, {stride}, DType::kF32};
 
   TopkParams& selection = chunk.selection;
+  selection = selection.from(first);
   selection.rows = count;
   selection.scores = {scores, {stride}, DType::kF32};
   selection.scores_are_scratch = !selection.values;
   selection.spans = scoring.spans;
-  selection.map = selection.map.from(first);
-  selection.indices = selection.indices.from(first);
-  selection.slots = selection.slots.from(first);
-  selection.values = selection.values.from(first);
   return chunk;
 }
 

@@ -188,7 +188,7 @@ void write_slots(const OutVector<int32_t> out, int count, int k, const Winner wi
 }
 
 template <typename Winner>
-void write_outputs(const TopkParams& p, int64_t r, const RowSpan& span, int count,
+void write_outputs(const RankingParams& p, int64_t r, const RowSpan& span, int count,
                    const Winner winner, const Faults& faults) {
   const int k = p.k;
   if (p.indices) {
@@ -208,7 +208,7 @@ void write_outputs(const TopkParams& p, int64_t r, const RowSpan& span, int coun
   });
 }
 
-void select_row(const TopkParams& p, int64_t r, const Faults& faults, const Device* device) {
+void select_row(const RankingParams& p, int64_t r, const Faults& faults, const Device* device) {
   const RowSpan span = p.spans.at(r, faults);
   if (span.length == 0 || (span.length <= p.k && !p.drop_neg_inf)) {
     const auto itself = [](int i) { return i; };
@@ -231,7 +231,7 @@ void select_row(const TopkParams& p, int64_t r, const Faults& faults, const Devi
 
 }  // namespace
 
-void run(const Call& call, const TopkParams& p) {
+void run(const Call& call, const RankingParams& p) {
   int64_t scores = 0;
   int longest = 0;
   for (int64_t r = 0; r < p.rows; ++r) {

@@ -6,7 +6,7 @@ namespace {
 constexpr int kSharingCodes = 2 * kTile;  // Leave room for two blocks on an SM.
 constexpr int kAloneCodes = 3 * kTile;    // Leave room for a block of index_scores.
 
-Plan plan_teams(const Device& device, const TopkParams& p) {
+Plan plan_teams(const Device& device, const RankingParams& p) {
   if (device.tier != Tier::kSm90a) return {};
   const int64_t width = p.spans.max_length;
   // A cluster needs an SM for each block, all in one of the GPU's 8 groups. An H20's are too small
@@ -29,7 +29,7 @@ Plan plan_teams(const Device& device, const TopkParams& p) {
   return plan;
 }
 
-int plan_codes(const Device& device, const TopkParams& p, const Plan& plan) {
+int plan_codes(const Device& device, const RankingParams& p, const Plan& plan) {
   if (p.k > kMaxListedK) return 0;
   const bool aligned =
       p.scores.aligned(sizeof(float4)) && !(p.spans.starts && p.starts_are_columns);
@@ -51,33 +51,33 @@ int plan_codes(const Device& device, const TopkParams& p, const Plan& plan) {
   return smaller<int64_t>(codes, most);
 }
 
-Plan plan_of(const Device& device, const TopkParams& p) {
+Plan plan_of(const Device& device, const RankingParams& p) {
   Plan plan = plan_teams(device, p);
   plan.codes = plan_codes(device, p, plan);
   return plan;
 }
 
-bool suits_clusters(const Device& device, const TopkParams& p) {
+bool suits_clusters(const Device& device, const RankingParams& p) {
   return plan_teams(device, p).team_bits > 0;
 }
 
-void enqueue_clusters(const Call& call, const TopkParams& p) {
+void enqueue_clusters(const Call& call, const RankingParams& p) {
   launch_clusters(call, p, plan_of(call.device, p));
 }
 
-void enqueue_blocks(const Call& call, const TopkParams& p) {
+void enqueue_blocks(const Call& call, const RankingParams& p) {
   launch_teams<SoloTeam>(call, p, plan_of(call.device, p));
 }
 
-constexpr Kernel<TopkParams> kKernels[] = {
+constexpr Kernel<RankingParams> kKernels[] = {
     {"clusters", enqueue_clusters, suits_clusters},
     {"blocks", enqueue_blocks},
 };
 
 }  // namespace
 
-KernelTable<TopkParams> kernels() { return kKernels; }
+KernelTable<RankingParams> kernels() { return kKernels; }
 
-WorkspaceSize workspace_size(const Device& /*device*/, const TopkParams& /*p*/) { return {}; }
+WorkspaceSize workspace_size(const Device& /*device*/, const RankingParams& /*p*/) { return {}; }
 
 }  // namespace ixa::cuda::topk

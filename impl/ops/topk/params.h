@@ -6,8 +6,9 @@
 
 namespace ixa {
 
-// The scores of a row no longer than k are not read, unless `values` or drop_neg_inf needs them.
-struct TopkParams {
+// The k best scores of each row. Those of a row no longer than k are not read, unless `values` or
+// drop_neg_inf needs them.
+struct RankingParams {
   static constexpr Tier kTopCpuTier = Tier::kAvx512;
 
   int64_t rows = 0;  // R
@@ -30,6 +31,21 @@ struct TopkParams {
   }
 };
 
+// The operator: a ranking of all scores or of the candidates', and a ranking of blocks.
+struct TopkParams : RankingParams {
+  Divisor block_size;
+  int keep_blocks = 0;
+  IntTable candidates;
+  OutTable<int32_t> blocks;
+
+  bool ranks_scores() const { return !RankingParams::empty() && (indices || slots || values); }
+  bool ranks_blocks() const { return rows > 0 && blocks.columns > 0; }
+  bool empty() const { return !ranks_scores() && !ranks_blocks(); }
+
+  // The rows' outputs, slot map and candidates from `row` on. The scores and spans are unchanged.
+  TopkParams from(int64_t row) const;
+};
+
 // A score's place in the one order: 0 for NaN, then -inf up to +inf, with -0 as +0.
 IXA_INLINE uint32_t rank_key(float score) {
   const uint32_t magnitude = magnitude_bits(score);
@@ -39,6 +55,10 @@ IXA_INLINE uint32_t rank_key(float score) {
 
 inline constexpr uint32_t kNegInfinityKey = 0x80000000U - kF32InfinityBits;
 
-IXA_DECLARE_KERNELS(topk, TopkParams)
+IXA_DECLARE_KERNELS(topk, RankingParams)
+
+WorkspaceSize workspace_size(const Device& device, const TopkParams& p);
+const char* kernel_name(const Call& call, const TopkParams& p);
+void run(const Call& call, const TopkParams& p);
 
 }  // namespace ixa

@@ -520,6 +520,10 @@ pub struct ixa_topk_args {
     pub indices: *mut DLTensor,
     pub slots: *mut DLTensor,
     pub values: *mut DLTensor,
+    pub block_size: i64,
+    pub keep_blocks: i64,
+    pub candidates: *const DLTensor,
+    pub blocks: *mut DLTensor,
 }
 impl Default for ixa_topk_args {
     fn default() -> Self {
@@ -787,6 +791,10 @@ pub struct ixa_index_select_args {
     pub no_relu: ixa_bool,
     pub full_precision: ixa_bool,
     pub reserved: i32,
+    pub block_size: i64,
+    pub keep_blocks: i64,
+    pub candidates: *const DLTensor,
+    pub blocks: *mut DLTensor,
 }
 impl Default for ixa_index_select_args {
     fn default() -> Self {

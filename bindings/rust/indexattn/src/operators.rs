@@ -905,6 +905,30 @@ impl<'a, M> IndexSelect<'a, M> {
         self.args.full_precision = full_precision.into();
         self
     }
+
+    /// The scores in a block, for blocks and candidates; a row's last may be short.
+    pub fn block_size(mut self, block_size: usize) -> Self {
+        self.args.block_size = size(block_size);
+        self
+    }
+
+    /// A row's last blocks, up to this many, outrank all others and are never dropped.
+    pub fn keep_blocks(mut self, keep_blocks: usize) -> Self {
+        self.args.keep_blocks = size(keep_blocks);
+        self
+    }
+
+    /// \[R, c\] int. The only blocks to select from, in any order; negative is padding.
+    pub fn candidates(mut self, candidates: &'a Tensor<M>) -> Self {
+        self.args.candidates = candidates.as_raw();
+        self
+    }
+
+    /// \[R, c\] int32. The blocks whose best scores are highest, ascending, then -1.
+    pub fn blocks(mut self, blocks: &'a mut TensorMut<M>) -> Self {
+        self.args.blocks = blocks.as_raw_mut();
+        self
+    }
 }
 
 /// Derives a step's lengths, prefix sums and tables, once for all layers.
@@ -1104,6 +1128,10 @@ impl<'a, M> GatherRows<'a, M> {
 ///
 /// -0 equals +0, +inf is an ordinary score, and every NaN ranks below -inf. The winners are
 /// written in ascending index, followed by padding. Faults name the row.
+///
+/// Block j is the indices i with i / block_size = j. A call may rank the blocks as well, and
+/// then k may be 0, or else select among candidate blocks alone. A candidate past the row's end
+/// is empty.
 #[must_use]
 pub struct Topk<'a, M> {
     args: sys::ixa_topk_args,
@@ -1192,6 +1220,30 @@ impl<'a, M> Topk<'a, M> {
     /// \[R, k\] float, as scores. The winners' scores, then -inf.
     pub fn values(mut self, values: &'a mut TensorMut<M>) -> Self {
         self.args.values = values.as_raw_mut();
+        self
+    }
+
+    /// The scores in a block, for blocks and candidates; a row's last may be short.
+    pub fn block_size(mut self, block_size: usize) -> Self {
+        self.args.block_size = size(block_size);
+        self
+    }
+
+    /// A row's last blocks, up to this many, outrank all others and are never dropped.
+    pub fn keep_blocks(mut self, keep_blocks: usize) -> Self {
+        self.args.keep_blocks = size(keep_blocks);
+        self
+    }
+
+    /// \[R, c\] int. The only blocks to select from, in any order; negative is padding.
+    pub fn candidates(mut self, candidates: &'a Tensor<M>) -> Self {
+        self.args.candidates = candidates.as_raw();
+        self
+    }
+
+    /// \[R, c\] int32. The blocks whose best scores are highest, ascending, then -1.
+    pub fn blocks(mut self, blocks: &'a mut TensorMut<M>) -> Self {
+        self.args.blocks = blocks.as_raw_mut();
         self
     }
 }

@@ -64,7 +64,7 @@ struct RunMasks {
 template <DType kType, typename Team>
 class BinnedSelection {
  public:
-  __device__ __forceinline__ BinnedSelection(const TopkParams& p, const Plan& plan, Team& team,
+  __device__ __forceinline__ BinnedSelection(const RankingParams& p, const Plan& plan, Team& team,
                                              Shared& shared, const Slice<kType>& slice)
       : p_(p),
         team_(team),
@@ -275,7 +275,7 @@ class BinnedSelection {
     });
   }
 
-  const TopkParams& p_;
+  const RankingParams& p_;
   Team& team_;
   Shared& shared_;
   const Slice<kType>& slice_;

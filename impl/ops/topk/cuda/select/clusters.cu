@@ -143,7 +143,7 @@ class ClusterTeam {
 
 }  // namespace
 
-void launch_clusters(const Call& call, const TopkParams& p, const Plan& plan) {
+void launch_clusters(const Call& call, const RankingParams& p, const Plan& plan) {
   launch_teams<ClusterTeam>(call, p, plan);
 }
 

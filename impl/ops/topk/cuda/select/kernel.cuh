@@ -35,7 +35,7 @@ __device__ __forceinline__ Shared& block_shared() {
 
 template <DType kType, typename Team>
 __global__ void __launch_bounds__(kThreads, 2)
-    select_rows(const __grid_constant__ Plan plan, const __grid_constant__ TopkParams p,
+    select_rows(const __grid_constant__ Plan plan, const __grid_constant__ RankingParams p,
                 const __grid_constant__ Faults faults) {
   Shared& shared = block_shared();
   const int64_t row = blockIdx.x >> plan.team_bits;
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 namespace {  // As launch() is.
 
 template <typename Team>
-void launch_teams(const Call& call, const TopkParams& p, const Plan& plan) {
+void launch_teams(const Call& call, const RankingParams& p, const Plan& plan) {
   const LaunchShape shape = {static_cast<unsigned>(p.rows << plan.team_bits), kThreads,
                              shared_bytes(plan.codes, p.k), 1 << plan.team_bits};
   switch (p.scores.dtype) {
@@ -94,6 +94,6 @@ void launch_teams(const Call& call, const TopkParams& p, const Plan& plan) {
 }  // namespace
 
 // sm_90a: a cluster for each row.
-void launch_clusters(const Call& call, const TopkParams& p, const Plan& plan);
+void launch_clusters(const Call& call, const RankingParams& p, const Plan& plan);
 
 }  // namespace ixa::cuda::topk

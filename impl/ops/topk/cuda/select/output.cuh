@@ -34,7 +34,7 @@ struct RowOutput {
 
   // Warps 1 and 2 do the work. It is complete after their wait_for_copies and a barrier.
   template <DType kType>
-  __device__ __forceinline__ void prepare(const TopkParams& p, int64_t row, int64_t request,
+  __device__ __forceinline__ void prepare(const RankingParams& p, int64_t row, int64_t request,
                                           const Slice<kType>& slice, int warp) {
     if (warp == 1 && p.slots && slice.length > 0) {
       prepare_quick(p.map.at(row, request), slice.first_index(), slice.end_index());

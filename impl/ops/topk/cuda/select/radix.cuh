@@ -9,7 +9,7 @@ namespace ixa::cuda::topk {
 template <DType kType, typename Team>
 class RadixSelection {
  public:
-  __device__ __forceinline__ RadixSelection(const TopkParams& p, Team& team, Shared& shared,
+  __device__ __forceinline__ RadixSelection(const RankingParams& p, Team& team, Shared& shared,
                                             const Slice<kType>& slice)
       : p_(p), team_(team), shared_(shared), slice_(slice) {}
 
@@ -116,7 +116,7 @@ class RadixSelection {
     }
   }
 
-  const TopkParams& p_;
+  const RankingParams& p_;
   Team& team_;
   Shared& shared_;
   const Slice<kType>& slice_;
