@@ -134,10 +134,12 @@ def test_numpy_takes_and_returns_ml_dtypes():
 def test_a_parameter_is_an_input(device):
     torch = pytest.importorskip("torch")
     gamma = torch.nn.Parameter(torch.full((2,), 3.0, device=device))
-    out = indexattn.index_key(torch.tensor([[0.0, 2.0]], device=device), gamma=gamma)
+    with pytest.warns(UserWarning, match="index_key: a parameter requires grad"):
+        out = indexattn.index_key(torch.tensor([[0.0, 2.0]], device=device), gamma=gamma)
+    assert not out.requires_grad
     torch.testing.assert_close(out.cpu(), torch.tensor([[-3.0, 3.0]]))
-    with torch.no_grad():
-        assert not indexattn.index_key(out, gamma=gamma).requires_grad
+    with pytest.raises(RuntimeError, match="no gradients"):
+        indexattn.index_key(out.requires_grad_(), gamma=gamma).sum().backward()
 
 
 def test_a_torch_without_the_exchange_api_works(device):

@@ -56,6 +56,16 @@ def _takes_history(output: torch.Tensor) -> bool:
     return base is output or autograd._get_creation_meta(output) == autograd.CreationMeta.DEFAULT
 
 
+def _is_weight_vector(tensor: torch.Tensor) -> bool:
+    """A norm's weights and sinks require grad from birth, even where nothing is being trained."""
+    return isinstance(tensor, torch.nn.Parameter) and tensor.dim() == 1
+
+
+def _warn(operation: str, reason: str) -> None:
+    remedy = "so a backward pass would miss the call; make it under torch.no_grad()"
+    warnings.warn(f"{operation}: {reason}, {remedy}", stacklevel=4)
+
+
 def forbid_backward(
     operation: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
 ) -> None:
@@ -65,14 +75,14 @@ def forbid_backward(
     floats = [output for output in outputs if output.is_floating_point() or output.is_complex()]
     tied = [output for output in floats if _takes_history(output)]
     sources = [tensor for tensor in (*inputs, *tied) if tensor.requires_grad]
-    if not sources:
+    if not floats or not sources:
         return
-    if len(tied) < len(floats) and not torch.compiler.is_compiling():
-        warnings.warn(
-            f"{operation}: an input requires grad, but torch keeps no history for writes to this"
-            " output, so a backward pass would miss the call; make it under torch.no_grad()",
-            stacklevel=3,
-        )
+    if not torch.compiler.is_compiling():
+        if all(map(_is_weight_vector, sources)):
+            _warn(operation, "a parameter requires grad, but the result is a constant")
+            return
+        if len(tied) < len(floats):
+            _warn(operation, "an input requires grad, but torch records no write to this output")
     nothing = sum(tensor[:0].real.float().sum() for tensor in sources)
     tie = torch.ops.indexattn._without_gradient(nothing, operation)
     for output in tied:
