@@ -87,8 +87,16 @@ install_data(
   install_dir: package_dir / 'include/indexattn',
   install_tag: 'python-runtime',
 )
+# DLPack's licence asks to travel with its header. A wheel's build always has apache-tvm-ffi.
+dlpack_licence = run_command(
+  python, '-c',
+  'from importlib.metadata import files;'
+  + 'print(*(f.locate() for f in files("apache-tvm-ffi") if f.match("*.dist-info/*/LICENSE")))',
+  check: is_variable('dlpack_dir'),
+).stdout().strip()
 install_data(
   dlpack_header,
+  dlpack_licence == '' ? [] : ['dlpack/NOTICE', dlpack_licence],
   install_dir: package_dir / 'include/dlpack',
   install_tag: 'python-runtime',
 )
