@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections.abc import Iterator
 
 from .headers import DEFAULTS, NOTICE, Choice, Field, Kind, Operator, read_choices
 
@@ -90,25 +91,47 @@ def _setter(field: Field) -> str:
     )
 
 
-def _builder(operator: Operator) -> str:
-    name, c_name = _camel_case(operator.name), f"ixa_{operator.name}"
-    required = [field for field in operator.fields if not field.optional]
-    lists = [field for field in operator.fields if field.kind in _LISTS]
-    storage = "".join(f"{field.name}: Vec<{_LISTS[field.kind]}>,\n" for field in lists)
-    empty_lists = "".join(f"{field.name}: Vec::new(), " for field in lists)
+def _constructor(
+    operator: Operator, name: str, doc: str, given: list[Field], also: str = ""
+) -> str:
+    """Takes the fields in `given`, and then runs the statements in `also`."""
+    empty_lists = "".join(f"{f.name}: Vec::new(), " for f in operator.fields if f.kind in _LISTS)
     defaults = "".join(
         f"builder.args.{field.name} = {DEFAULTS[field.name]};\n"
         for field in operator.fields
         if field.optional and field.name in DEFAULTS
     )
-    new_doc = _doc("\n\n".join(f"`{field.name}`: {field.doc}" for field in required))
-    new = (
-        f"{new_doc}pub fn new({', '.join(map(_parameter, required))}) -> Self {{\n"
-        f"let mut builder = Self {{ args: sized!({c_name}_args), {empty_lists}"
+    return (
+        f"{_doc(doc)}pub fn {name}({', '.join(map(_parameter, given))}) -> Self {{\n"
+        f"let mut builder = Self {{ args: sized!(ixa_{operator.name}_args), {empty_lists}"
         f"_tensors: PhantomData }};\n{defaults}"
-        f"{''.join(_assignment('builder', field) for field in required)}builder\n}}\n"
+        f"{''.join(_assignment('builder', field) for field in given)}{also}builder\n}}\n"
     )
-    methods = "\n".join([new, *(_setter(field) for field in operator.fields if field.optional)])
+
+
+def _constructors(operator: Operator) -> Iterator[str]:
+    """`new`, and the calls that its required arguments and their borrows cannot express."""
+    required = [field for field in operator.fields if not field.optional]
+    doc = "\n\n".join(f"`{field.name}`: {field.doc}" for field in required)
+    yield _constructor(operator, "new", doc, required)
+    for field in required:
+        if "It may be left out" in field.doc:
+            others = [other for other in required if other != field]
+            doc = f"As `new`, with no `{field.name}`."
+            yield _constructor(operator, f"without_{field.name}", doc, others)
+        if source := re.search(r"It may be (\w+) itself", field.doc):
+            others = [other for other in required if other.name != source[1]]
+            doc = f"As `new`, where `{field.name}` is also `{source[1]}`."
+            alias = f"builder.args.{source[1]} = builder.args.{field.name};\n"
+            yield _constructor(operator, "in_place", doc, others, alias)
+
+
+def _builder(operator: Operator) -> str:
+    name, c_name = _camel_case(operator.name), f"ixa_{operator.name}"
+    lists = [field for field in operator.fields if field.kind in _LISTS]
+    storage = "".join(f"{field.name}: Vec<{_LISTS[field.kind]}>,\n" for field in lists)
+    setters = (_setter(field) for field in operator.fields if field.optional)
+    methods = "\n".join([*_constructors(operator), *setters])
     return (
         f"{_doc(operator.doc)}#[must_use]\npub struct {name}<'a, M> {{\n"
         f"args: sys::{c_name}_args,\n{storage}_tensors: PhantomData<(&'a (), *mut M)>,\n}}\n\n"
@@ -119,7 +142,5 @@ def _builder(operator: Operator) -> str:
 
 def builders(operators: list[Operator]) -> str:
     used = {field.choice for operator in operators for field in operator.fields}
-    choices = [
-        c for c in read_choices().values() if c in used or c.name in ("tier", "index_format")
-    ]
+    choices = [c for c in read_choices().values() if c in used or c.name == "tier"]
     return "\n".join([_PRELUDE, *map(_enum, choices), *map(_builder, operators)])

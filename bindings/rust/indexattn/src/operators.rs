@@ -195,6 +195,23 @@ impl<'a, M> SparseAttention<'a, M> {
         builder
     }
 
+    /// As `new`, with no `out`.
+    pub fn without_out(
+        query: &'a Tensor<M>,
+        cache: &'a Tensor<M>,
+        slots: &'a Tensor<M>,
+        scale: f64,
+        value_dim: usize,
+    ) -> Self {
+        let mut builder = Self { args: sized!(ixa_sparse_attention_args), _tensors: PhantomData };
+        builder.args.query = query.as_raw();
+        builder.args.cache = cache.as_raw();
+        builder.args.slots = slots.as_raw();
+        builder.args.scale = scale;
+        builder.args.value_dim = size(value_dim);
+        builder
+    }
+
     /// \[R, H, Dr\] float, as query.
     pub fn query_rope(mut self, query_rope: &'a Tensor<M>) -> Self {
         self.args.query_rope = query_rope.as_raw();

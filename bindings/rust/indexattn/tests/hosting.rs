@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::Arc;
 use std::thread;
 
-use indexattn::operators::{CacheFormat, IndexFormat, IndexKey, Tier, Topk};
+use indexattn::operators::{CacheFormat, IndexFormat, IndexKey, SparseAttention, Tier, Topk};
 use indexattn::{index_page_bytes, kv_row_bytes};
 use indexattn::{sys, Buffer, Context, Device, ErrorKind, FaultKind, Faults, Options, RawLaunch};
 use indexattn::{Error, OwnedBuffer, OwnedStream, Result, Stream, Tensor, TensorMut};
@@ -202,5 +202,17 @@ fn formats_give_their_sizes() -> Result<()> {
         kv_row_bytes(CacheFormat::Mxfp8, 100, 0).unwrap_err().kind(),
         ErrorKind::InvalidArgument
     );
+    Ok(())
+}
+
+#[test]
+fn attention_gives_lse_alone() -> Result<()> {
+    let (query, cache) = (Tensor::new(&[0f32; 4], &[1, 1, 4])?, Tensor::new(&[1f32; 8], &[2, 4])?);
+    let mut lse = [0f32];
+    Context::cpu()?.run(
+        SparseAttention::without_out(&query, &cache, &Tensor::new(&[0i32, 1], &[1, 2])?, 1.0, 4)
+            .lse(&mut TensorMut::new(&mut lse, &[1, 1])?),
+    )?;
+    assert!((lse[0] - 2f32.ln()).abs() < 1e-6);
     Ok(())
 }
