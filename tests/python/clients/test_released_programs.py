@@ -1,4 +1,7 @@
-"""The first release's own C and Rust programs, from git, against the present library."""
+"""The first release's C programs with its headers, and its Rust programs with the present crates.
+
+The stage `released` has the other two pairings.
+"""
 
 import re
 import shutil
@@ -7,8 +10,6 @@ import pytest
 
 RELEASE = "a6fbe25"
 EXPECTED = "the output is 2, as expected"
-
-needs_cargo = pytest.mark.skipif(not shutil.which("cargo"), reason="there is no cargo")
 
 
 @pytest.fixture(autouse=True)
@@ -22,23 +23,20 @@ def programs_of(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("headers", ["-Icapi/include", ""], ids=["released", "present"])
-def test_c(shell, installed, tmp_path, headers, device):
-    flags = f"-std=c99 -Wall -Werror {headers} $(pkg-config --cflags --libs indexattn)"
+def test_c(shell, installed, tmp_path, device):
+    flags = "-std=c99 -Wall -Werror -Icapi/include $(pkg-config --cflags --libs indexattn)"
     assert EXPECTED in shell(f"cc examples/c/layer.c {flags} && ./a.out {device}", **installed)
     (snippet,) = programs_of(tmp_path / "docs/c.md", "c")
     (tmp_path / "snippet.c").write_text(snippet)
     shell(f"cc snippet.c {flags} && ./a.out", **installed)
 
 
-@needs_cargo
-@pytest.mark.parametrize("crates", ["released", "present"])
-def test_rust(shell, installed, root, tmp_path, crates):
+@pytest.mark.skipif(not shutil.which("cargo"), reason="there is no cargo")
+def test_rust(shell, installed, root, tmp_path):
     workspace = tmp_path / "bindings/rust"
-    if crates == "present":
-        for crate in ("indexattn", "indexattn-sys"):
-            shutil.rmtree(workspace / crate / "src")
-            shutil.copytree(root / "bindings/rust" / crate / "src", workspace / crate / "src")
+    for crate in ("indexattn", "indexattn-sys"):
+        shutil.rmtree(workspace / crate / "src")
+        shutil.copytree(root / "bindings/rust" / crate / "src", workspace / crate / "src")
     snippets = programs_of(tmp_path / "docs/rust.md", "rust")
     for number, snippet in enumerate(snippets):
         (workspace / f"indexattn/examples/snippet_{number}.rs").write_text(snippet)
