@@ -97,6 +97,18 @@ def test_integers_may_have_either_width_and_any_stride(put, dtype):
     assert indexattn.topk(scores, k=1, row_lens=row_lens).tolist() == [[1], [0]]
 
 
+def test_uint32_is_read_as_int32s_bits(put):
+    indices, table = put(np.uint32([[3, 0xFFFFFFFF]])), put(np.uint32([[5, 7]]))
+    assert indexattn.map_indices(indices, page_table=table, page_size=2).tolist() == [[15, -1]]
+
+
+def test_a_latent_may_carry_a_head_of_one(put):
+    latent, rope_key = put(np.float32([[[1, 2]]])), put(np.float32([[[3]]]))
+    cache = put(np.zeros((2, 3), np.float32))
+    indexattn.kv_store(latent, rope_key=rope_key, slots=put(np.int32([1])), cache=cache)
+    assert cache.tolist() == [[0, 0, 0], [1, 2, 3]]
+
+
 def test_a_read_only_array_is_an_input_but_not_an_output():
     assert indexattn.topk(np.broadcast_to(SCORES, (2, 3)), k=1).tolist() == [[1], [1]]
     frozen = np.zeros((1, 1), np.int32)
