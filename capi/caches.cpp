@@ -66,6 +66,15 @@ Format index_format(ixa_index_format value, int dim) {
   return format;
 }
 
+ScaleFormat scale_format(ixa_scale_format value, const Format& format) {
+  const auto rounding = static_cast<ScaleFormat>(choice("scale_format", value, 2));
+  if (rounding == ScaleFormat::kLinear) return rounding;
+  require(format.quantised(), "scale_format: it needs a quantised output");
+  require(format.scale == Scale::kF32,
+          "scale_format: it needs a format with float32 scales; the others fix their own");
+  return rounding;
+}
+
 template <typename Byte>
 KvCacheOf<Byte> kv_cache(const Tensor& cache, const char* format_name, ixa_cache_format format,
                          const KvRow& row) {

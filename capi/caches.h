@@ -20,6 +20,9 @@ struct KvRow {
 Format kv_format(const char* argument, ixa_cache_format value, const KvRow& row);
 Format index_format(ixa_index_format value, int dim);
 
+// Refuses a rounding that `format` would not honour.
+ScaleFormat scale_format(ixa_scale_format value, const Format& format);
+
 // `format_name` is the argument that `format` came from. An absent tensor gives an absent view.
 template <typename Byte>
 KvCacheOf<Byte> kv_cache(const Tensor& cache, const char* format_name, ixa_cache_format format,

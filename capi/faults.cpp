@@ -30,6 +30,10 @@ constexpr const char* kOperators[] = {
     "sparse_attention",
     "extend_attention",
     "merge_attention",
+    "kv_load",
+    "norm_rope",
+    "compress",
+    "expand_indices",
 };
 constexpr const char* kKinds[] = {
     "a length or start runs past its tensor",
@@ -50,6 +54,7 @@ struct Suspects {
 
 constexpr Suspects kSuspects[] = {
     {IXA_OPERATOR_BATCH_METADATA, Fault::kRequest, "request_ids"},
+    {IXA_OPERATOR_BATCH_METADATA, Fault::kPosition, "seq_lens against req_to_token"},
     {IXA_OPERATOR_BATCH_METADATA, Fault::kOverflow, "seq_lens and req_to_token"},
     {IXA_OPERATOR_GATHER_ROWS, Fault::kPosition, "indices"},
     {IXA_OPERATOR_INDEX_KEY, Fault::kPosition, "positions against cos_sin"},
@@ -77,6 +82,15 @@ constexpr Suspects kSuspects[] = {
     {IXA_OPERATOR_EXTEND_ATTENTION, Fault::kRequest, "request_ids"},
     {IXA_OPERATOR_EXTEND_ATTENTION, Fault::kPosition, "selected against seq_lens"},
     {IXA_OPERATOR_EXTEND_ATTENTION, Fault::kSlot, "req_to_token"},
+    {IXA_OPERATOR_KV_LOAD, Fault::kSlot, "slots"},
+    {IXA_OPERATOR_NORM_ROPE, Fault::kPosition, "positions against cos_sin"},
+    {IXA_OPERATOR_COMPRESS, Fault::kRequest, "row_requests"},
+    {IXA_OPERATOR_COMPRESS, Fault::kPosition, "positions against state_table and state_span"},
+    {IXA_OPERATOR_COMPRESS, Fault::kPage, "state_table"},
+    {IXA_OPERATOR_EXPAND_INDICES, Fault::kLength, "row_lens, window and blocks against k"},
+    {IXA_OPERATOR_EXPAND_INDICES, Fault::kRequest, "row_requests"},
+    {IXA_OPERATOR_EXPAND_INDICES, Fault::kPosition, "row_lens against page_table"},
+    {IXA_OPERATOR_EXPAND_INDICES, Fault::kOverflow, "page_table"},
 };
 
 const char* kind_text(uint64_t kind) {

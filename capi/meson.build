@@ -2,6 +2,7 @@ capi_sources = files(
   'attention.cpp',
   'barrier.cpp',
   'caches.cpp',
+  'compress.cpp',
   'context.cpp',
   'device_helpers.cpp',
   'faults.cpp',

@@ -18,6 +18,7 @@ void check_metadata_options(const ixa_batch_metadata_args& a, const BatchMetadat
   require(a.page_size > 0 || !p.page_table, "page_size: page_table needs one of at least 1");
   require(p.req_to_token || !(p.token_table || p.page_table),
           "req_to_token: token_table and page_table need it");
+  require(p.req_to_token || !p.slots, "req_to_token: slots needs it");
   require(p.has_rows || p.cache_lens || p.cu_cache_lens || p.draft_context_lens || p.token_table ||
               p.page_table,
           "outputs: expected at least one, such as row_lens");
@@ -35,6 +36,13 @@ BatchMetadataParams check_batch_metadata(Signature& s, const ixa_batch_metadata_
   p.request_ids = s.optional("request_ids", a.request_ids, kInts, {B}).ints();
   p.req_to_token = s.optional("req_to_token", a.req_to_token, kInts, {N, C}).int_table();
   p.extend_lens = s.optional("extend_lens", a.extend_lens, kInts, {B}).ints();
+  if (a.cu_extend_lens != nullptr) {
+    require(!p.extend_lens, "cu_extend_lens: expected either it or extend_lens, got both");
+    require(n.value == 0, "draft_tokens: expected either it or cu_extend_lens, got both");
+    p.extend_lens = s.required("cu_extend_lens", a.cu_extend_lens, kInts, {{B, 1}}).ints();
+    p.extend_lens_are_sums = true;
+  }
+  p.ratio = Divisor::of(larger<int64_t>(bounded("ratio", a.ratio, 0, kMaxContext), 1));
   p.k = static_cast<int32_t>(bounded("k", a.k, 0, kMaxContext));
   p.page_size = Divisor::of(larger<int64_t>(bounded("page_size", a.page_size, 0, kMaxContext), 1));
   p.draft_tokens = n.value;
@@ -56,6 +64,12 @@ BatchMetadataParams check_batch_metadata(Signature& s, const ixa_batch_metadata_
       s.optional("token_table", a.token_table, kInt32, {table_rows, W}).out_table<int32_t>();
   p.page_table =
       s.optional("page_table", a.page_table, kInt32, {table_rows, Wp}).out_table<int32_t>();
+  p.positions = s.optional("positions", a.positions, kInt32, {R}).out_ints();
+  p.slots = s.optional("slots", a.slots, kInt32, {R}).out_ints();
+  p.entry_lens = s.optional("entry_lens", a.entry_lens, kInt32, {R}).out_ints();
+  p.entry_ids = s.optional("entry_ids", a.entry_ids, kInt32, {R}).out_ints();
+  p.entry_positions = s.optional("entry_positions", a.entry_positions, kInt32, {R}).out_ints();
+  p.has_store_outputs = p.positions || p.slots || p.entry_lens || p.entry_ids || p.entry_positions;
 
   p.requests = B.value;
   p.rows = R.value;

@@ -1,5 +1,6 @@
 #include "capi/overlap.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace ixa::capi {
@@ -51,6 +52,11 @@ bool certainly_overlaps_itself(const Tensor& tensor) {
     }
   }
   return false;
+}
+
+bool same_elements(const Tensor& a, const Tensor& b) {
+  return a.data == b.data && a.element == b.element && std::ranges::equal(a.shape, b.shape) &&
+         std::ranges::equal(a.stride, b.stride);
 }
 
 }  // namespace ixa::capi

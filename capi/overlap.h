@@ -8,5 +8,7 @@ namespace ixa::capi {
 
 bool certainly_overlap(const Tensor& a, const Tensor& b);
 bool certainly_overlaps_itself(const Tensor& tensor);
+// Whether two descriptions are of one tensor.
+bool same_elements(const Tensor& a, const Tensor& b);
 
 }  // namespace ixa::capi

@@ -163,6 +163,7 @@ void Signature::check_overlap(const Tensor& tensor, bool written) {
   }
   for (int i = 0; i < count_; ++i) {
     const Entry& other = seen_[i].entry;
+    if (other.tensor.name == in_place_ && same_elements(tensor, other.tensor)) continue;
     if ((written || other.written) && certainly_overlap(tensor, other.tensor)) {
       fail(Status::kInvalidArgument, "%s: an output may not overlap %s",
            written ? tensor.name : other.tensor.name, written ? other.tensor.name : tensor.name);
@@ -195,13 +196,6 @@ float finite(const char* name, double value) {
     fail(Status::kInvalidArgument, "%s: expected a finite float32, got %g", name, value);
   }
   return static_cast<float>(value);
-}
-
-ScaleFormat scale_format(ixa_scale_format value, bool quantises) {
-  const auto format = static_cast<ScaleFormat>(choice("scale_format", value, 2));
-  require(quantises || value == IXA_SCALE_FORMAT_LINEAR,
-          "scale_format: it needs a quantised output");
-  return format;
 }
 
 }  // namespace ixa::capi

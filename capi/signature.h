@@ -67,8 +67,11 @@ class Signature {
     return add(name, *tensor, !std::is_const_v<T>, dtypes, shape, place);
   }
 
+  // A later output may be exactly this input, with its address, dtype and strides.
+  void allow_in_place(const Tensor& input) { in_place_ = input.name; }
+
  private:
-  static constexpr int kMaxTensors = 20;
+  static constexpr int kMaxTensors = 24;
 
   struct Entry {
     Tensor tensor;
@@ -85,6 +88,7 @@ class Signature {
 
   const Device& device_;
   Data data_;
+  const char* in_place_ = nullptr;
   int count_ = 0;
   // Left unconstructed, since clearing it would cost more than all the checks.
   union Slot {
@@ -101,6 +105,5 @@ bool flag(const char* name, ixa_bool value);
 int32_t choice(const char* name, int32_t value, int32_t count);
 int64_t bounded(const char* name, int64_t value, int64_t minimum, int64_t limit);
 float finite(const char* name, double value);
-ScaleFormat scale_format(ixa_scale_format value, bool quantises);
 
 }  // namespace ixa::capi

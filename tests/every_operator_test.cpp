@@ -1,4 +1,4 @@
-// The rules that hold for all twelve operators.
+// The rules that hold for every operator.
 #include <set>
 
 #include "suite.h"

@@ -11,6 +11,7 @@ test_deps = [indexattn_dep, dependency('openmp', required: false), dependency('t
 test_support = static_library(
   'test_support',
   'cases/caches.cpp',
+  'cases/entries.cpp',
   'cases/extend_attention.cpp',
   'cases/formats.cpp',
     'cases/index_inputs.cpp',
@@ -46,11 +47,14 @@ endif
 test_sources += files(
   'context_test.cpp',
   'descriptions_test.cpp',
+  'entries_test.cpp',
   'every_operator_test.cpp',
   'extend_attention_test.cpp',
   'extend_masks_test.cpp',
   'index_formats_test.cpp',
   'index_scores_test.cpp',
+  'heads_test.cpp',
+  'kv_formats_test.cpp',
   'layer_test.cpp',
   'metadata_test.cpp',
   'refusals_test.cpp',

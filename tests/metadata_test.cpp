@@ -57,6 +57,23 @@ TIER_TEST(BatchMetadata, VerifyCountsItsDraftTokens) {
   require_integers("draft_context_lens", got[c.draft_context_lens], {5, 5, 12, 12});
 }
 
+TIER_TEST(BatchMetadata, GivesTheStoresTheirPositionsSlotsAndEntries) {
+  Maker make;
+  Metadata c(make, {.seq_lens = {5, 0, 8}, .extend_lens = {3, 1, 1}, .spare_rows = 1});
+  c.add_store_outputs(make, 4);
+  c.extend_lens = c.request_ids = {};
+  c.cu_extend_lens = ints({0, 3, 4, 5});
+  c.req_to_token = ints({3, 8}, sequence(100, 24));
+  const Outcome got = check(device, c, {.kernel = "batch_metadata/one_pass"});
+  require_integers("positions", got[c.positions], {2, 3, 4, -1, 7, -1});
+  require_integers("slots", got[c.slots], {102, 103, 104, -1, 123, -1});
+  require_integers("entry_lens", got[c.entry_lens], {0, 1, 1, 0, 2, 0});
+  require_integers("entry_ids", got[c.entry_ids], {-1, 0, -1, -1, 1, -1});
+  require_integers("entry_positions", got[c.entry_positions], {-1, 0, -1, -1, 4, -1});
+  c.seq_lens = ints({5, 0, 9});
+  require_fault(check(device, c), kOp, IXA_FAULT_KIND_POSITION, 2);
+}
+
 TIER_TEST(BatchMetadata, PaddingRowsNeverGoNegative) {
   Maker make;
   const Metadata extend(make, {.seq_lens = {1}, .extend_lens = {6}});
@@ -113,7 +130,7 @@ TIER_TEST(GatherRows, EightSourcesOfEveryWidth) {
     c.add(make, kI16, {20, 3, 3});
     c.add(make, kI32, {25, 2, 1, 6});
     c.add(make, kF16, {20, 0});
-    expect_right(device, c);
+    expect_right(device, c, {.kernel = "gather_rows/copy"});
   }
 }
 

@@ -1,4 +1,5 @@
 // A refused call names the operator and the argument, and writes nothing.
+#include "support/refusals.h"
 #include "cases/extend_attention.h"
 #include "cases/index_inputs.h"
 #include "cases/index_scores.h"
@@ -118,20 +119,6 @@ TIER_TEST(Topk, AShorterStructIsZeroExtended) {
   require_same_bytes("indices", got[c.indices], check(device, c)[c.indices]);
 }
 
-// Changes a copy of a sound case, which must then be refused with these words.
-template <typename Kind>
-struct Refusals {
-  Device& device;
-  Kind sound;
-
-  void expect(const std::string& words, const std::function<void(Kind&)>& spoil,
-              ixa_status status = IXA_INVALID_ARGUMENT) const {
-    Kind c = sound;
-    spoil(c);
-    Placed(device, c).require_refusal(status, words);
-  }
-};
-
 Tensor every_other_column(const Tensor& like) {
   Ints strides = like.strides;
   for (int64_t& stride : strides) stride *= 2;
@@ -145,6 +132,16 @@ TIER_TEST(BatchMetadata, Refusals) {
   r.expect("draft_tokens: expected either it or extend_lens",
            [](auto& c) { c.extend_lens = c.seq_lens; });
   r.expect("draft_context_lens: it needs draft_tokens", [](auto& c) { c.draft_tokens = 0; });
+  r.expect("draft_tokens: expected either it or cu_extend_lens", [](auto& c) {
+    c.cu_extend_lens = ints({0, 2, 4});
+  });
+  r.expect("cu_extend_lens: expected either it or extend_lens",
+           [](auto& c) { c.cu_extend_lens = c.extend_lens = c.seq_lens; });
+  r.expect("ratio: ", [](auto& c) { c.ratio = -1; });
+  r.expect("req_to_token: slots needs it", [&](auto& c) {
+    c.add_store_outputs(make, 1);
+    c.req_to_token = c.token_table = c.page_table = {};
+  });
   r.expect("k: selected_lens", [](auto& c) { c.k = 0; });
   r.expect("page_size: page_table needs", [](auto& c) { c.page_size = 0; });
   r.expect("req_to_token: token_table and page_table need it",
@@ -297,7 +294,7 @@ TIER_TEST(KvStore, Refusals) {
   r.expect("cache: expected shape [slots, 576]", [](auto& c) {
     c.cache = Tensor(kBf16, {9, 656});
   });
-  r.expect("cache_format: ", [](auto& c) { c.cache_format = 1; });
+  r.expect("cache_format: ", [](auto& c) { c.cache_format = 7; });
   r.expect("latent: expected shape [T, Dv] or [T, 1, Dv], got [2, 2, 256]", [](auto& c) {
     c.latent = Tensor(c.latent.type, {2, 2, 256});
   });

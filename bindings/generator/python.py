@@ -33,6 +33,7 @@ _OUTPUT_SIZES = {
         _optional("rows", "int", "R of allocated outputs, which extend_lens needs."),
         _optional("width", "int", "The positions that allocated tables cover, by default C."),
     ],
+    "expand_indices": [_optional("width", "int", "k of allocated outputs, by default enough.")],
     "index_scores": [_optional("width", "int", "W of allocated scores, by default every key.")],
     "topk": [_optional("width", "int", "c of allocated blocks.")],
     "index_select": [_optional("width", "int", "c of allocated blocks.")],
@@ -40,11 +41,15 @@ _OUTPUT_SIZES = {
 # Their calls are short enough for a query of the workspace's size to show.
 _WITHOUT_SCRATCH = (
     "batch_metadata",
+    "compress",
+    "expand_indices",
     "gather_rows",
     "index_key",
     "index_query",
+    "kv_load",
     "kv_store",
     "map_indices",
+    "norm_rope",
 )
 _LAUNCH = [
     _optional("workspace", "Tensor", "Flat bytes. Scratch, by default allocated for this call."),
@@ -101,12 +106,18 @@ def _native_names(operator: Operator) -> list[str]:
 
 def _keyword_function(operator: Operator) -> str:
     # Python matches keywords several times faster than SWIG's own keyword mode does.
-    passed = " or ".join(f"{field.name} is not None" for field in operator.fields if field.written)
+    written = [field.name for field in operator.fields if field.written]
+    # A state is updated in place. It is no result, and passing it passes no output.
+    results = [name for name in written if not name.endswith("_state")]
+    passed = " or ".join(f"{name} is not None" for name in results)
     unasked = "".join(f" and {p.name} is None" for p in _allocation_parameters(operator))
+    call = f"_operators.call_{operator.name}({', '.join(_native_names(operator))})"
+    if results != written:
+        call = f"without_states({call}, workspace)"
     return (
         f"{_heading(operator)}"
         f"    if ({passed}){unasked}:\n"
-        f"        return _operators.call_{operator.name}({', '.join(_native_names(operator))})\n"
+        f"        return {call}\n"
         f"    return call_with_new_outputs({operator.name}, LAYOUTS[{operator.name!r}], locals())\n"
     )
 
@@ -179,7 +190,7 @@ def _exports(operators: list[Operator]) -> str:
 def swig_interface(operators: list[Operator]) -> str:
     python = "\n".join(
         [
-            _IMPORTS.format("call_with_new_outputs"),
+            _IMPORTS.format("call_with_new_outputs, without_states"),
             _exports(operators),
             _layouts(operators),
             *map(_keyword_function, operators),

@@ -6,6 +6,7 @@ public_headers = files(
   '../include/indexattn/indexattn.h',
   '../include/indexattn/indexer.h',
   '../include/indexattn/metadata.h',
+  '../include/indexattn/rows.h',
   '../include/indexattn/tensor.h',
   '../include/indexattn/topk.h',
 )

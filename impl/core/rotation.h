@@ -1,4 +1,4 @@
-// What index keys and queries both go through: RoPE, then the Hadamard transform.
+// The rotation of a head: RoPE, then the Hadamard transform.
 #pragma once
 
 #include "impl/core/faults.h"
@@ -11,6 +11,8 @@ struct Rotation {
   IntVector positions;
   int64_t max_position = 0;
   int pairs = 0;
+  int first_dim = 0;         // Of the 2 * pairs that RoPE turns.
+  bool inverse = false;      // Negate the sines.
   bool interleaved = false;  // Pair dims (2i, 2i + 1) rather than (i, i + pairs).
   bool hadamard = false;     // The head size is then a power of two.
 

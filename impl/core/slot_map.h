@@ -60,4 +60,18 @@ struct SlotMap {
   }
 };
 
+// A page table whose rows `row_requests` picks.
+struct RequestMap {
+  SlotMap pages;
+  IntVector row_requests;  // Absent: the row's own number.
+
+  IXA_INLINE int64_t request(int64_t row) const { return row_requests.get(row, row); }
+
+  // A row of nothing but padding needs no request, so its request is not checked.
+  IXA_INLINE int32_t slot(int64_t row, int64_t request, int64_t index, const Faults& faults) const {
+    if (index < 0 || !faults.in_range(request, pages.table.rows, Fault::kRequest, row)) return -1;
+    return pages.at(row, request).slot(index, faults);
+  }
+};
+
 }  // namespace ixa

@@ -9,6 +9,7 @@ amx_sources += files(
   'rows/rows.cpp',
   'products/tile_products.cpp',
 )
+avx512_sources += files('rows/encode.cpp', 'rows/normaliser.cpp')
 avx512_sources += files('products/direct_products.cpp', 'products/products_fma.cpp', 'rows/rotator.cpp')
 amx_tier_sources = amx_sources + files('products/products_amx.cpp')
 

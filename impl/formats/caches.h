@@ -24,6 +24,11 @@ struct IndexCacheOf {
   IXA_INLINE Byte* scale(int64_t page, int64_t offset = 0) const {
     return codes(page, page_size.value) + offset * scale_bytes;
   }
+  IXA_INLINE StoredRowOf<Byte> at(int64_t slot) const {
+    const int64_t page = page_size.quotient(slot);
+    const int64_t offset = slot - page * page_size.value;
+    return {codes(page, offset), scale(page, offset)};
+  }
   // Whether every page starts at a multiple of `bytes`.
   IXA_INLINE bool aligned(int64_t bytes) const { return all_aligned(bytes, data, page_stride); }
 };

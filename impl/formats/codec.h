@@ -62,18 +62,31 @@ IXA_INLINE void store_scale(Scale type, std::byte* scales, int group, float scal
   }
 }
 
-IXA_INLINE float load_scale(Scale type, const std::byte* scales, int group) {
+IXA_INLINE void clear_scale_padding(const Format& format, std::byte* scales) {
+  if (format.scale_padding == 1) return;
+  const int end = format.scale_bytes();
+  for (int i = format.groups() * size_of(format.scale); i < end; ++i) scales[i] = std::byte{0};
+}
+
+// From the scale's bytes, zero-extended.
+IXA_INLINE float scale_from_bits(Scale type, uint32_t bits) {
   switch (type) {
     case Scale::kNone:
       return 1;
     case Scale::kF32:
-      return load_unaligned<float>(scales + 4 * group);
+      return bits_as<float>(bits);
     case Scale::kE8m0:
-      return from_e8m0(load<uint8_t>(scales + group));
+      return from_e8m0(bits);
     case Scale::kFp8:
-      return from_fp8(load<uint8_t>(scales + group));
+      return from_fp8(static_cast<uint8_t>(bits));
   }
   __builtin_unreachable();
+}
+
+IXA_INLINE float load_scale(Scale type, const std::byte* scales, int group) {
+  if (type == Scale::kNone) return 1;
+  if (type == Scale::kF32) return load_unaligned<float>(scales + 4 * group);
+  return scale_from_bits(type, load<uint8_t>(scales + group));
 }
 
 IXA_INLINE float load_code(const Format& format, const std::byte* codes, int i) {

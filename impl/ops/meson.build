@@ -6,16 +6,20 @@ common_sources += files(
 # A CPU source stands under its Params::kTopCpuTier, and is built for every tier up to that.
 portable_sources = files(
   'batch_metadata/cpu.cpp',
+  'expand_indices/cpu.cpp',
   'gather_rows/cpu.cpp',
   'map_indices/cpu.cpp',
   'topk/cpu_blocks.cpp',
 )
 
 avx512_sources = files(
+  'compress/cpu.cpp',
   'index_key/cpu.cpp',
   'index_query/cpu.cpp',
+  'kv_load/cpu.cpp',
   'kv_store/cpu.cpp',
   'merge_attention/cpu.cpp',
+  'norm_rope/cpu.cpp',
   'topk/cpu.cpp',
   'topk/cpu_ranking.cpp',
 )
@@ -30,11 +34,15 @@ amx_sources = files(
 # For every GPU from sm_80 on.
 cuda_sources = files(
   'batch_metadata/cuda.cu',
+  'compress/cuda.cu',
+  'expand_indices/cuda.cu',
   'gather_rows/cuda.cu',
   'index_key/cuda.cu',
   'index_query/cuda.cu',
+  'kv_load/cuda.cu',
   'kv_store/cuda.cu',
   'map_indices/cuda.cu',
+  'norm_rope/cuda.cu',
   'topk/cuda.cu',
   'topk/cuda/blocks.cu',
   'extend_attention/cuda.cu',

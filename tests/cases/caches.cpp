@@ -9,6 +9,19 @@ namespace {
 // A code's place among the fp8 numbers; both zeros are 0.
 int step_of(uint8_t code) { return (code & 0x80) != 0 ? -(code & 0x7F) : code; }
 
+int fp4_step_of(int code) { return (code & 8) != 0 ? -(code & 7) : code; }
+
+// The scale of a format that leaves no choice.
+double fixed_scale(const ByteRow& layout, double largest) {
+  if (layout.scales == ByteRow::kNoScales) return 1;
+  if (std::isnan(largest)) return kNan;
+  if (!layout.fp4) return scale_for(largest, IXA_SCALE_FORMAT_POW2);
+  if (layout.scales == ByteRow::kFp8Scales) {
+    return rounded(kFp8, std::clamp(rounded(kF32, largest / 6), 0x1p-9, 448.0));
+  }
+  return std::exp2(std::ceil(std::log2(std::max(largest / 6, 0x1p-126))));
+}
+
 }  // namespace
 
 double scale_for(double largest, ixa_scale_format format) {
@@ -53,6 +66,58 @@ void CodeCheck::codes(const std::string& where, const Reals& group, double scale
     ++total_;
     unequal_ += distance;
   }
+}
+
+void CodeCheck::fixed_group(const std::string& where, const ByteRow& layout, const Reals& group,
+                            double scale, const uint8_t* got) {
+  const double largest = largest_magnitude(group);
+  if (!is_close(scale, fixed_scale(layout, largest * (1 - slack_)), 0) &&
+      !is_close(scale, fixed_scale(layout, largest * (1 + slack_)), 0)) {
+    fail("the scale of ", where, " is ", scale, ", expected ", fixed_scale(layout, largest));
+  }
+  if (std::isnan(scale)) return;
+  for (int64_t i = 0; i < length(group); ++i) {
+    const double quotient = rounded(kF32, group[i] / scale);
+    uint8_t expected = 0;
+    store(kFp8, &expected, quotient);
+    if (layout.fp4) expected = fp4_code(quotient);
+    const uint8_t code = layout.fp4 ? got[i / 2] >> (i % 2 * 4) & 0xF : got[i];
+    const int distance = std::abs(layout.fp4 ? fp4_step_of(code) - fp4_step_of(expected)
+                                             : step_of(code) - step_of(expected));
+    if (slack_ == 0 ? code != expected : distance > 1) {
+      fail("code ", i, " of ", where, " is ", code, ", expected ", expected);
+    }
+    ++total_;
+    unequal_ += distance;
+  }
+}
+
+void CodeCheck::row(const std::string& where, const ByteRow& layout, const Reals& numbers,
+                    const uint8_t* codes, const uint8_t* scales) {
+  const bool fixed = layout.scales != ByteRow::kFloatScales;
+  const int64_t scale_size = fixed ? 1 : 4;
+  for (int64_t g = 0; g < layout.groups(); ++g) {
+    const int64_t first = g * layout.group;
+    const Reals group(numbers.begin() + first,
+                      numbers.begin() + std::min(first + layout.group, layout.coded_dims));
+    const std::string name = text(where, ", group ", g);
+    const double got = layout.scale_value(scales + g * scale_size);
+    if (fixed) {
+      fixed_group(name, layout, group, got, codes + (layout.fp4 ? first / 2 : first));
+    } else {
+      scale(name, group, got);
+      this->codes(name, group, got, codes + first);
+    }
+  }
+  for (int64_t i = layout.groups() * scale_size; i < layout.scale_bytes; ++i) {
+    if (scales[i] != 0) fail("byte ", i, " of the scales of ", where, " is not zero");
+  }
+}
+
+void copy_row(const ByteRow& layout, const Tensor& from, const Tensor& to, int64_t slot) {
+  std::copy_n(layout.codes_at(from, slot), layout.code_bytes(), layout.codes_at(to, slot));
+  std::copy_n(layout.scale_at(from, slot), layout.scale_bytes, layout.scale_at(to, slot));
+  std::copy_n(layout.plain_at(from, slot), 2 * layout.plain_dims, layout.plain_at(to, slot));
 }
 
 void CodeCheck::finish() const {

@@ -17,11 +17,17 @@ class CodeCheck {
   // `slack` is the relative error that the numbers may have before they are quantised.
   CodeCheck(ixa_scale_format format, double slack) : format_(format), slack_(slack) {}
 
-  void scale(const std::string& where, const Reals& group, double got) const;
+  // The codes and the scales of a row. With no slack, a format that fixes its scales must be exact.
+  void row(const std::string& where, const ByteRow& layout, const Reals& numbers,
+           const uint8_t* codes, const uint8_t* scales);
   void codes(const std::string& where, const Reals& group, double scale, const uint8_t* got);
   void finish() const;
 
  private:
+  void scale(const std::string& where, const Reals& group, double got) const;
+  void fixed_group(const std::string& where, const ByteRow& layout, const Reals& group,
+                   double scale, const uint8_t* got);
+
   ixa_scale_format format_;
   double slack_;
   int64_t total_ = 0;
@@ -44,6 +50,9 @@ struct IndexCache {
 // A KV cache of rank 2, or of rank 3 or 4 with pages of kKvPageSize. Tensor::row takes a slot.
 inline constexpr int64_t kKvPageSize = 16;
 Tensor blank_kv_cache(Maker& make, Type type, int64_t least_slots, int64_t width, int rank);
+
+// From one cache to another of the same shape.
+void copy_row(const ByteRow& layout, const Tensor& from, const Tensor& to, int64_t slot);
 
 // How many times each of `count` slots occurs. One that occurs twice is left unspecified.
 Ints occurrences(const Ints& slots, int64_t count);

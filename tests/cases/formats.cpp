@@ -22,6 +22,21 @@ double fp4_value(int code) {
   return (code & 8) != 0 ? -kMagnitudes[code & 7] : kMagnitudes[code & 7];
 }
 
+int fp4_code(double value) {
+  const double magnitude = std::abs(value);
+  int code = 0;
+  for (; code < 7; ++code) {
+    const double middle = (fp4_value(code) + fp4_value(code + 1)) / 2;
+    if (magnitude < middle || (magnitude == middle && code % 2 == 0)) break;
+  }
+  return std::signbit(value) ? code + 8 : code;
+}
+
+ByteRow ByteRow::of_index(ixa_index_format format, int64_t dim) {
+  if (format == IXA_INDEX_FORMAT_FP8) return {false, dim, 0, kFloatScales, dim, 4, true};
+  return {format == IXA_INDEX_FORMAT_MXFP4, dim, 0, kE8m0Scales, 32, dim / 32, true};
+}
+
 ByteRow ByteRow::of(ixa_cache_format format, int64_t latent_dim, int64_t rope_dim) {
   const int64_t dims = latent_dim + rope_dim;
   switch (format) {
@@ -63,8 +78,11 @@ double ByteRow::code(const Tensor& cache, int64_t slot, int64_t i) const {
 }
 
 double ByteRow::scale(const Tensor& cache, int64_t slot, int64_t g) const {
+  return scale_value(scale_at(cache, slot, g));
+}
+
+double ByteRow::scale_value(const uint8_t* at) const {
   if (scales == kNoScales) return 1;
-  const uint8_t* at = scale_at(cache, slot, g);
   if (scales == kE8m0Scales) return *at == 0xFF ? kNan : std::ldexp(1.0, *at - 127);
   return load(scales == kFloatScales ? kF32 : kFp8, at);
 }

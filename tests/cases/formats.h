@@ -12,7 +12,12 @@ inline constexpr ixa_cache_format kCacheFormats[] = {
     IXA_CACHE_FORMAT_MXFP8_PLANES, IXA_CACHE_FORMAT_NVFP4,      IXA_CACHE_FORMAT_NVFP4_PLANES,
     IXA_CACHE_FORMAT_FP8_PLAIN};
 
+inline constexpr ixa_index_format kIndexFormats[] = {IXA_INDEX_FORMAT_FP8, IXA_INDEX_FORMAT_MXFP8,
+                                                     IXA_INDEX_FORMAT_MXFP4};
+
 double fp4_value(int code);
+// The nearest code, or of two the even one, with the sign of `value`.
+int fp4_code(double value);
 
 struct ByteRow {
   enum Scales { kNoScales, kFloatScales, kE8m0Scales, kFp8Scales };
@@ -26,6 +31,7 @@ struct ByteRow {
   bool planes = false;
 
   static ByteRow of(ixa_cache_format format, int64_t latent_dim, int64_t rope_dim);
+  static ByteRow of_index(ixa_index_format format, int64_t dim);
 
   int64_t groups() const { return ceil_div(coded_dims, group); }
   int64_t code_bytes() const { return fp4 ? coded_dims / 2 : coded_dims; }
@@ -36,6 +42,8 @@ struct ByteRow {
   uint8_t* scale_at(const Tensor& cache, int64_t slot, int64_t g = 0) const;
   uint8_t* plain_at(const Tensor& cache, int64_t slot) const;
 
+  // From the bytes of one scale.
+  double scale_value(const uint8_t* at) const;
   double code(const Tensor& cache, int64_t slot, int64_t i) const;
   double scale(const Tensor& cache, int64_t slot, int64_t g) const;
   Reals numbers(const Tensor& cache, int64_t slot) const;

@@ -1,4 +1,4 @@
-// index_key and index_query.
+// index_key, index_query and norm_rope.
 #pragma once
 
 #include "cases/caches.h"
@@ -19,6 +19,10 @@ struct IndexInputShape {
   bool norm = true;  // Of keys, like the rest.
   int64_t page_size = 64;
   int cache_rank = 2;
+  bool rms = false;  // The norm of keys.
+  bool rope_last = false;
+  ixa_index_format index_format = IXA_INDEX_FORMAT_FP8;
+  Type cache_type = kU8;
 };
 
 struct Rotation {
@@ -26,7 +30,7 @@ struct Rotation {
 
   Tensor cos_sin, positions;
   ixa_rope rope = IXA_ROPE_UNSET;
-  bool hadamard = false;
+  bool hadamard = false, rope_last = false, inverse = false;
 
   Rotation() = default;
   Rotation(Maker& make, const IndexInputShape& shape);
@@ -43,6 +47,8 @@ struct IndexKey : Case, Rotation {
   Tensor slots;
   ixa_scale_format scale_format = IXA_SCALE_FORMAT_LINEAR;
   Tensor out, cache;
+  bool rms = false;
+  ixa_index_format index_format = IXA_INDEX_FORMAT_FP8;
 
   IndexKey() = default;
   // With `out`, and a cache if quantised.
@@ -57,10 +63,26 @@ struct IndexQuery : Case, Rotation {
   double weight_scale = 1;
   ixa_scale_format scale_format = IXA_SCALE_FORMAT_LINEAR;
   Tensor codes, out, weights;
+  ixa_index_format index_format = IXA_INDEX_FORMAT_FP8;
+  Tensor query_scales;
 
   IndexQuery() = default;
   IndexQuery(Maker& make, const IndexInputShape& shape);
   static IndexQuery random(Maker& make);
+  void bind(Call& call) const override;
+  Faults verify(const Outcome& outcome) const override;
+};
+
+struct NormRope : Case, Rotation {
+  Tensor input, gamma;
+  double eps = 0;
+  bool rms = false;
+  Tensor out;
+
+  NormRope() = default;
+  // With rms and gamma if the shape has a norm. `heads` = 0 leaves that dimension out.
+  NormRope(Maker& make, const IndexInputShape& shape);
+  static NormRope random(Maker& make);
   void bind(Call& call) const override;
   Faults verify(const Outcome& outcome) const override;
 };

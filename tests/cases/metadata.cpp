@@ -18,6 +18,10 @@ Request read_request(const Metadata& c, int64_t b, Faults& faults) {
   Request request;
   request.rows = c.extend_lens ? std::clamp<int64_t>(c.extend_lens.integer(b), 0, kInt32Max + 1)
                                : std::max<int64_t>(c.draft_tokens, 1);
+  if (c.cu_extend_lens) {
+    const auto sum = [&](int64_t i) { return std::max<int64_t>(c.cu_extend_lens.integer(i), 0); };
+    request.rows = std::clamp<int64_t>(sum(b + 1) - sum(b), 0, kInt32Max + 1);
+  }
   const int64_t id = c.request_ids.integer_or(b, b);
   if (id < 0) return request;
   if (c.req_to_token && id >= c.req_to_token.shape[0]) {
@@ -36,7 +40,9 @@ Request read_request(const Metadata& c, int64_t b, Faults& faults) {
 
 // R, or -1 if no output has a row for each query row.
 int64_t output_rows(const Metadata& c) {
-  for (const Tensor& output : {c.row_lens, c.selected_lens, c.row_requests, c.row_starts}) {
+  for (const Tensor& output :
+       {c.row_lens, c.selected_lens, c.row_requests, c.row_starts, c.positions, c.slots,
+        c.entry_lens, c.entry_ids, c.entry_positions}) {
     if (output) return output.shape[0];
   }
   if (c.cu_selected_lens) return c.cu_selected_lens.shape[0] - 1;
@@ -84,6 +90,34 @@ Ints expected_table(const Metadata& c, const Tensor& table, int64_t step, const 
   return entries;
 }
 
+void require_store_outputs(const Metadata& c, const Outcome& outcome, const Ints& lens,
+                           const Ints& owners, const std::vector<Request>& requests,
+                           Faults& faults) {
+  const int64_t m = std::max<int64_t>(c.ratio, 1);
+  Ints positions, slots, entry_lens, entry_ids, entry_positions;
+  for (int64_t row = 0; row < length(lens); ++row) {
+    const int64_t position = lens[row] - 1;
+    const bool closes = position >= 0 && position % m == m - 1;
+    positions.push_back(position);
+    entry_lens.push_back(lens[row] / m);
+    entry_ids.push_back(closes ? position / m : -1);
+    entry_positions.push_back(closes ? position / m * m : -1);
+    int64_t slot = -1;
+    if (c.slots && position >= c.req_to_token.width()) {
+      faults.add(kOp, IXA_FAULT_KIND_POSITION, owners[row]);
+    } else if (c.slots && position >= 0) {
+      slot = c.req_to_token.integer(requests[owners[row]].id, position);
+    }
+    if (slot > kInt32Max) faults.add(kOp, IXA_FAULT_KIND_OVERFLOW, owners[row]);
+    slots.push_back(slot < 0 || slot > kInt32Max ? -1 : slot);
+  }
+  require_if_passed("positions", outcome[c.positions], positions);
+  require_if_passed("slots", outcome[c.slots], slots);
+  require_if_passed("entry_lens", outcome[c.entry_lens], entry_lens);
+  require_if_passed("entry_ids", outcome[c.entry_ids], entry_ids);
+  require_if_passed("entry_positions", outcome[c.entry_positions], entry_positions);
+}
+
 }  // namespace
 
 Metadata::Metadata(Maker& make, const MetadataShape& shape)
@@ -119,6 +153,13 @@ Metadata::Metadata(Maker& make, const MetadataShape& shape)
   page_table = make.blank(kI32, {tables_per_row ? rows : batch, ceil_div(width, page_size)});
 }
 
+void Metadata::add_store_outputs(Maker& make, int64_t tokens_in_entry) {
+  ratio = tokens_in_entry;
+  for (Tensor* output : {&positions, &slots, &entry_lens, &entry_ids, &entry_positions}) {
+    *output = make.blank(kI32, row_lens.shape);
+  }
+}
+
 Metadata Metadata::random(Maker& make) {
   const int64_t batch = make.size_up_to(80);
   MetadataShape shape = {.seq_lens = make.several(batch, 0, make.size_up_to(300)),
@@ -134,9 +175,15 @@ Metadata Metadata::random(Maker& make) {
     shape.draft_tokens = make.size_up_to(8);
   }
   Metadata c(make, shape);
+  if (make.one_in(2)) c.add_store_outputs(make, make.pick({0, 1, 3, 4, 128}));
+  if (c.extend_lens && make.one_in(2)) {
+    c.cu_extend_lens = make.indices(prefix_sums(shape.extend_lens));
+    c.extend_lens = {};
+  }
   for (Tensor* optional :
        {&c.request_ids, &c.cache_lens, &c.row_lens, &c.selected_lens, &c.cu_cache_lens,
-        &c.cu_selected_lens, &c.row_requests, &c.row_starts, &c.draft_context_lens}) {
+        &c.cu_selected_lens, &c.row_requests, &c.row_starts, &c.draft_context_lens, &c.positions,
+        &c.slots, &c.entry_lens, &c.entry_ids, &c.entry_positions}) {
     if (make.one_in(3)) *optional = {};
   }
   if (make.one_in(2)) (make.one_in(2) ? c.token_table : c.page_table) = {};
@@ -148,7 +195,9 @@ void Metadata::bind(Call& call) const {
        SCALAR(k), SCALAR(page_size), SCALAR(draft_tokens), SCALAR(tables_per_row),
        SCALAR(trim_tables), OUTPUT(cache_lens), OUTPUT(row_lens), OUTPUT(selected_lens),
        OUTPUT(cu_cache_lens), OUTPUT(cu_selected_lens), OUTPUT(row_requests), OUTPUT(row_starts),
-       OUTPUT(draft_context_lens), OUTPUT(token_table), OUTPUT(page_table));
+       OUTPUT(draft_context_lens), OUTPUT(token_table), OUTPUT(page_table), INPUT(cu_extend_lens),
+       SCALAR(ratio), OUTPUT(positions), OUTPUT(slots), OUTPUT(entry_lens), OUTPUT(entry_ids),
+       OUTPUT(entry_positions));
 }
 
 Faults Metadata::verify(const Outcome& outcome) const {
@@ -188,6 +237,7 @@ Faults Metadata::verify(const Outcome& outcome) const {
   require_saturated("cu_cache_lens", outcome[cu_cache_lens], sums, faults);
   require_saturated("cu_selected_lens", outcome[cu_selected_lens], prefix_sums(selected), faults);
   require_saturated("row_starts", outcome[row_starts], starts, faults);
+  require_store_outputs(*this, outcome, lens, owners, requests, faults);
   if (!tables_per_row) owners = sequence(0, batch);
   require_if_passed("token_table", outcome[token_table],
                     expected_table(*this, token_table, 1, owners, requests, faults));

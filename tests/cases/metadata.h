@@ -22,10 +22,14 @@ struct Metadata : Case {
   bool tables_per_row = false, trim_tables = false;
   Tensor cache_lens, row_lens, selected_lens, cu_cache_lens, cu_selected_lens, row_requests,
       row_starts, draft_context_lens, token_table, page_table;
+  Tensor cu_extend_lens;
+  int64_t ratio = 0;
+  Tensor positions, slots, entry_lens, entry_ids, entry_positions;
 
   Metadata() = default;
-  // With every output that the mode has.
+  // With every output that the mode has, but those that add_store_outputs() adds.
   Metadata(Maker& make, const MetadataShape& shape);
+  void add_store_outputs(Maker& make, int64_t tokens_in_entry);
   static Metadata random(Maker& make);
   void bind(Call& call) const override;
   Faults verify(const Outcome& outcome) const override;

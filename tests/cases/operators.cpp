@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cases/entries.h"
 #include "cases/extend_attention.h"
 #include "cases/index_inputs.h"
 #include "cases/index_scores.h"
@@ -14,8 +15,10 @@ namespace ixa_test {
 namespace {
 
 Metadata typical_metadata(Maker& make, int64_t rows) {
-  return {make,
-          {.seq_lens = make.several(rows, 1, 700), .draft_tokens = 2, .k = 300, .width = 702}};
+  Metadata c(make,
+             {.seq_lens = make.several(rows, 1, 700), .draft_tokens = 2, .k = 300, .width = 702});
+  c.add_store_outputs(make, 4);
+  return c;
 }
 
 Gather typical_gather(Maker& make, int64_t rows) {
@@ -56,6 +59,26 @@ Topk typical_topk(Maker& make, int64_t rows) {
 MapIndices typical_map(Maker& make, int64_t rows) { return {make, rows, 2048, 64, 100}; }
 
 KvStore typical_store(Maker& make, int64_t rows) { return {make, {.tokens = rows}}; }
+
+KvLoad typical_load(Maker& make, int64_t rows) { return {make, {.tokens = rows}}; }
+
+// `out` has another dtype, so that it is never taken for the input itself.
+NormRope typical_turn(Maker& make, int64_t rows) {
+  NormRope c(
+      make,
+      {.rows = rows, .heads = 8, .dim = 512, .rope = IXA_ROPE_INTERLEAVED, .rope_last = true});
+  c.out = make.blank(kF16, c.input.shape);
+  return c;
+}
+
+// Repeating a call takes its tokens back, and the rings have room for that with a few rows.
+Compress typical_compress(Maker& make, int64_t rows) {
+  return {make, {.starts = {6, 99}, .counts = {rows / 2, rows - rows / 2}, .state_rows = 12}};
+}
+
+ExpandIndices typical_expand(Maker& make, int64_t rows) {
+  return {make, {.row_lens = make.several(rows, 1000, 4000)}};
+}
 
 SparseAttention typical_sparse(Maker& make, int64_t rows) {
   return {make, {.rows = rows, .k = 400, .ragged = true, .two_pieces = true, .sinks = true}};
@@ -101,13 +124,22 @@ int64_t hostile_value(Maker& make, const Tensor& tensor, const Ints& sizes) {
 }  // namespace
 
 const std::vector<Operator>& operators() {
-  static const std::vector<Operator> all = {
-      listed<typical_metadata>("BatchMetadata"), listed<typical_gather>("GatherRows"),
-      listed<typical_key>("IndexKey"),           listed<typical_query>("IndexQuery"),
-      listed<typical_scores>("IndexScores"),     listed<typical_topk>("Topk"),
-      listed<typical_select>("IndexSelect"),     listed<typical_map>("MapIndices"),
-      listed<typical_store>("KvStore"),          listed<typical_sparse>("SparseAttention"),
-      listed<typical_extend>("ExtendAttention"), listed<typical_merge>("MergeAttention")};
+  static const std::vector<Operator> all = {listed<typical_metadata>("BatchMetadata"),
+                                            listed<typical_gather>("GatherRows"),
+                                            listed<typical_key>("IndexKey"),
+                                            listed<typical_query>("IndexQuery"),
+                                            listed<typical_scores>("IndexScores"),
+                                            listed<typical_topk>("Topk"),
+                                            listed<typical_select>("IndexSelect"),
+                                            listed<typical_map>("MapIndices"),
+                                            listed<typical_store>("KvStore"),
+                                            listed<typical_sparse>("SparseAttention"),
+                                            listed<typical_extend>("ExtendAttention"),
+                                            listed<typical_merge>("MergeAttention"),
+                                            listed<typical_load>("KvLoad"),
+                                            listed<typical_turn>("NormRope"),
+                                            listed<typical_compress>("Compress"),
+                                            listed<typical_expand>("ExpandIndices")};
   return all;
 }
 

@@ -1,4 +1,4 @@
-// The twelve operators, for the tests that all of them must pass.
+// The operators, for the tests that all of them must pass.
 #pragma once
 
 #include "support/case.h"

@@ -59,6 +59,16 @@ TEST_ON(kCuda, KvStore, TheCacheMayBePinned) {
   require_same_bytes("cache", cache.contents(), check(device, c)[c.cache]);
 }
 
+TEST_ON(kCuda, KvLoad, TheCacheMayBePinned) {
+  Maker make;
+  for (const ixa_cache_format format : kCacheFormats) {
+    const KvLoad c(make, {.tokens = 5, .cache_format = format});
+    Placed placed(device, c);
+    const Pinned cache(placed, "cache", kDLCPU);
+    require_right(c, placed.finish());
+  }
+}
+
 TEST_ON(kCuda, KvStore, OtherHostMemoryIsRefused) {
   Maker make;
   const KvStore c(make, {.tokens = 5});

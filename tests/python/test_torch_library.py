@@ -24,10 +24,26 @@ def make_inputs(device, rows=2):
         "index_query": normal(rows, 4, 128),
         "head_weights": normal(rows, 4),
         "latent": normal(rows * TOKENS, 32),
+        "state": normal(1, 7, 32),
         "query": normal(rows, 4, 32),
         "index_cache": slots.new_zeros(len(slots) // PAGE_SIZE, 132 * PAGE_SIZE, dtype=torch.uint8),
         "kv_cache": slots.new_zeros(len(slots), 32, dtype=torch.bfloat16),
     }
+
+
+def on_entries(ops, t, row_lens):
+    rows = torch.empty_like(t["latent"])
+    ops.kv_load(t["kv_cache"], slots=t["slots"], latent=rows)
+    ops.norm_rope(rows, rms=True, out=rows)
+    entries = ops.compress(
+        rows,
+        ratio=2,
+        positions=t["slots"],
+        row_requests=torch.zeros_like(t["slots"]),
+        state_table=t["slots"].new_zeros(1, 1),
+        value_state=t["state"],
+    )
+    return [ops.norm_rope(entries, rms=True), ops.expand_indices(row_lens, window=K)]
 
 
 def every_operator(ops, t):
@@ -61,7 +77,12 @@ def every_operator(ops, t):
     )
     outs, lses = torch.stack([sparse[0], dense[0]]), torch.stack([sparse[1], dense[1]])
     merged = ops.merge_attention(outs, lses=lses)
-    return [mapped, merged, *ops.gather_rows(ones, sources=[merged, selected])]
+    return [
+        *on_entries(ops, t, row_lens),
+        mapped,
+        merged,
+        *ops.gather_rows(ones, sources=[merged, selected]),
+    ]
 
 
 def assert_matches_eager(function, inputs):

@@ -14,7 +14,8 @@ Arguments: TypeAlias = dict[str, Any]
 Layouts: TypeAlias = dict[str, tuple[tuple[str, ...], str, bool]]
 """Each tensor's named sizes, its dtype or the input that has it, and whether it is written."""
 
-_NAMED_DTYPES = {"int32": "int32", "float32": "float32", "fp8": "float8_e4m3fn"}
+_NAMED_DTYPES = {"int32": "int32", "float32": "float32", "fp8": "float8_e4m3fn", "uint8": "uint8"}
+_MX_GROUP = 32
 _SIZE_KEYWORDS = ("rows", "width")
 _SCALE_BYTES = 4
 _MX_GROUP_BYTES = {"mxfp8": 32, "mxfp4": 16}  # The codes that share one byte of scale.
@@ -94,8 +95,9 @@ class _Sizes:
 def _metadata_rows(sizes: _Sizes) -> int:
     if sizes.given("rows"):
         return sizes.scalar("rows")
-    if sizes.given("extend_lens"):
-        raise ValueError("batch_metadata: with extend_lens, allocating outputs needs rows=")
+    for lengths in ("extend_lens", "cu_extend_lens"):
+        if sizes.given(lengths):
+            raise ValueError(f"batch_metadata: with {lengths}, allocating outputs needs rows=")
     rows = sizes.of("B") * max(sizes.optional_scalar("draft_tokens"), 1)
     return sizes.within("B * draft_tokens", rows, _MAX_ROWS)
 
@@ -125,6 +127,19 @@ def _block_count(sizes: _Sizes) -> int:
     return sizes.scalar("width")
 
 
+def _list_width(sizes: _Sizes) -> int:
+    if sizes.given("width"):
+        return sizes.scalar("width")
+    for passed in ("indices", "slots"):
+        if sizes.given(passed) and len(sizes.shape(passed)) == 2:
+            return sizes.shape(passed)[1]
+    if not sizes.given("blocks"):
+        return sizes.within("window", sizes.optional_scalar("window"), _MAX_CONTEXT)
+    block_size = sizes.optional_scalar("block_size")
+    tail = max(block_size - 1, 0) if sizes.arguments["tail"] else 0
+    return sizes.within("c * block_size", sizes.of("c") * block_size + tail, _MAX_CONTEXT)
+
+
 # The sizes that no input has.
 _DERIVED_SIZES: dict[str, dict[str, Callable[[_Sizes], int]]] = {
     "batch_metadata": {
@@ -134,17 +149,35 @@ _DERIVED_SIZES: dict[str, dict[str, Callable[[_Sizes], int]]] = {
         "W": _table_width,
         "Wp": lambda sizes: -(-_table_width(sizes) // max(sizes.optional_scalar("page_size"), 1)),
     },
+    "expand_indices": {"k": _list_width},
+    "index_query": {"D / 32": lambda sizes: sizes.of("D") // _MX_GROUP},
     "index_scores": {"W": _score_width},
     "topk": {"c": _block_count},
     "index_select": {"c": _block_count},
 }
 
 
+def _particular_layout(sizes: _Sizes, name: str) -> tuple[Sequence[int], Any] | None:
+    """The shape and dtype of an output for which the header allows several."""
+    arguments = sizes.arguments
+    if sizes.operation == "norm_rope":
+        return sizes.shape("input"), arguments["input"].dtype
+    if sizes.operation == "compress":
+        dim = sizes.of("width") // (2 if arguments["overlap"] else 1)
+        return (sizes.of("T"), dim), arguments["value"].dtype
+    if sizes.operation == "kv_load":
+        raise TypeError(f"kv_load: {name} must be passed, since it gives the width and the dtype")
+    if name == "codes" and arguments["index_format"] == "mxfp4":
+        return (sizes.of("R"), sizes.of("Hi"), sizes.of("D") // 2), "uint8"
+    return None
+
+
 def _main_outputs(sizes: _Sizes, written: list[str]) -> str | tuple[str, ...]:
     if sizes.operation == "batch_metadata":
         return "row_lens"
     if sizes.operation == "index_query":
-        return ("codes", "weights")
+        is_mx = sizes.arguments["index_format"] in ("mxfp8", "mxfp4")
+        return ("codes", "weights", "query_scales") if is_mx else ("codes", "weights")
     if "slots" in written and (sizes.given("page_table") or sizes.given("offsets")):
         return "slots"
     return written[0]
@@ -164,14 +197,18 @@ def _new_tensor(sizes: _Sizes, name: str, like: Tensor, shape: Sequence[int], dt
 
 
 def _new_output(sizes: _Sizes, name: str) -> Tensor:
+    first_input = next(iter(sizes.layouts))
+    like = sizes.arguments[first_input]
+    _frameworks.require_tensor(f"{sizes.operation}: {first_input}", like)
+    particular = _particular_layout(sizes, name)
+    if particular is not None:
+        return _new_tensor(sizes, name, like, particular[0], particular[1])
     named_sizes, dtype, _ = sizes.layouts[name]
     if dtype not in _NAMED_DTYPES and dtype not in sizes.layouts:
         raise TypeError(f"{sizes.operation}: {name} is updated in place, so it must be passed")
-    first_input = next(iter(sizes.layouts))
-    _frameworks.require_tensor(f"{sizes.operation}: {first_input}", sizes.arguments[first_input])
     shape = [sizes.of(size) for size in named_sizes]
     chosen = _NAMED_DTYPES[dtype] if dtype in _NAMED_DTYPES else sizes.arguments[dtype].dtype
-    return _new_tensor(sizes, name, sizes.arguments[first_input], shape, chosen)
+    return _new_tensor(sizes, name, like, shape, chosen)
 
 
 def _new_gathered(sizes: _Sizes) -> list[Tensor]:
@@ -198,7 +235,9 @@ def add_outputs(operation: str, layouts: Layouts, arguments: Arguments) -> Any:
             arguments["outputs"] = _new_gathered(sizes)
         return arguments["outputs"]
 
-    written = [name for name, layout in layouts.items() if layout[2]]
+    written = [
+        name for name, layout in layouts.items() if layout[2] and not name.endswith("_state")
+    ]
     passed = [name for name in written if sizes.given(name)]
     asked = arguments.pop("outputs")
     if asked is None and not passed:
@@ -223,6 +262,11 @@ def add_outputs(operation: str, layouts: Layouts, arguments: Arguments) -> Any:
     if operation == "batch_metadata" and "token_table" not in passed and "page_table" not in passed:
         arguments["trim_tables"] = False
     return arguments[asked] if isinstance(asked, str) else tuple([arguments[n] for n in names])
+
+
+def without_states(returned: Any, workspace: Any) -> Any:
+    """The one output among the tensors that a call wrote, or the answer to a query."""
+    return returned if isinstance(workspace, Query) else returned[0]
 
 
 def call_with_new_outputs(

@@ -7,15 +7,19 @@ from ._protocols import Stream, Tensor
 
 __all__ = [
     "batch_metadata",
+    "compress",
+    "expand_indices",
     "extend_attention",
     "gather_rows",
     "index_key",
     "index_query",
     "index_scores",
     "index_select",
+    "kv_load",
     "kv_store",
     "map_indices",
     "merge_attention",
+    "norm_rope",
     "sparse_attention",
     "topk",
 ]
@@ -37,14 +41,16 @@ def kv_store(
     faults: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Any:
-    """Writes new tokens into a KV cache, converting or quantising them. Faults name the token.
+    """Writes new tokens into a KV cache, converting or quantising them. A row is latent, then
+    rope_key. Faults name the token.
 
     Args:
         latent: [T, Dv] float. Or [T, 1, Dv].
         rope_key: Optional [T, Dr] float, as latent. Or [T, 1, Dr]. The part of the key that RoPE
             has turned.
         slots: [T] int. Where to store; negative skips it. A repeated slot is left unspecified.
-        scale_format: Optional. How a byte cache's scales are chosen.
+        scale_format: Optional. How the scales of fp8_blocks are chosen; the other formats fix
+            theirs.
         cache_format: Optional. A byte cache's layout.
         cache: [slots, width] float or bytes. Updated at slots. Or [pages, P, width] with any page
             stride, so [slots, 2, width] is pages of 2, not two heads. It may lie in pinned host
@@ -62,6 +68,65 @@ def kv_store(
             to the nearest even fp8, saturating. A group that holds NaN or inf gets a NaN scale.
         "linear": s = m / 448.
         "pow2": The same, rounded up to a power of two.
+
+    Values of cache_format:
+        The layout of a row of a byte cache. A number is its code times its group's scale. A row's
+            scales follow its data; with _PLANES, a contiguous page holds P rows of data and then P
+            rows of scales, so the cache is [pages, P, width]. fp4 is e2m1, with number 2i in the
+            low half of byte i, and an e8m0 scale b means 2^(b - 127). The sizes are for 512
+            numbers.
+        "fp8_blocks": Dv fp8 codes, a float32 scale for each 128, then Dr bfloat16: 528 bytes, or
+            656 with 64.
+        "fp8_planes": fp8 codes, then the last 64 numbers as bfloat16; an e8m0 scale for each 64
+            codes: 576 + 8.
+        "mxfp8": fp8 codes; an e8m0 scale for each 32: 512 + 16 bytes.
+        "mxfp8_planes": mxfp8 in planes.
+        "nvfp4": fp4 codes; an fp8 scale for each 16: 256 + 32 bytes.
+        "nvfp4_planes": nvfp4 in planes.
+        "fp8_plain": fp8 codes with no scale: 512 bytes.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        bytes: uint8, int8 or float8_e4m3fn
+        T: new tokens
+        Dv: the numbers in a value or a latent
+        Dr: the numbers of a key that RoPE has turned, where they are kept apart
+        P: the tokens in a page
+        slot: a token's place in a cache: page * P + offset
+    """
+
+def kv_load(
+    cache: Tensor,
+    *,
+    slots: Tensor,
+    cache_format: Literal[
+        "fp8_blocks", "fp8_planes", "mxfp8", "mxfp8_planes", "nvfp4", "nvfp4_planes", "fp8_plain"
+    ] = "fp8_blocks",
+    latent: Tensor | None = None,
+    rope_key: Tensor | None = None,
+    outputs: str | Sequence[str] | None = None,
+    workspace: Tensor | None = None,
+    faults: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Any:
+    """Reads rows of a KV cache back as floats: the inverse of kv_store. A number is the float32
+    product of its code and its scale, rounded to the outputs' dtype. Faults name the token.
+
+    Args:
+        cache: [slots, width] float or bytes. Or [pages, P, width] with any page stride. It may lie
+            in pinned host memory.
+        slots: [T] int. The rows to read. A negative slot gives zeros.
+        cache_format: Optional. A byte cache's layout.
+        latent: [T, Dv] float. Or [T, 1, Dv]. The first numbers of each row.
+        rope_key: Optional [T, Dr] float, as latent. Or [T, 1, Dr]. The rest of each row.
+        outputs: The outputs to allocate and return.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
+        faults: [2] int64. The fault record; see check_faults.
+        stream: The CUDA stream, by default the framework's current one.
+
+    Returns:
+        The outputs that were passed or allocated: one, or a tuple of several.
 
     Values of cache_format:
         The layout of a row of a byte cache. A number is its code times its group's scale. A row's
@@ -339,18 +404,20 @@ def index_key(
     scale_format: Literal["linear", "pow2"] = "linear",
     out: Tensor | None = None,
     cache: Tensor | None = None,
+    rms: bool = False,
+    rope_last: bool = False,
+    index_format: Literal["fp8", "mxfp8", "mxfp4"] = "fp8",
     outputs: str | Sequence[str] | None = None,
     workspace: Tensor | None = None,
     faults: Tensor | None = None,
     stream: Stream | None = None,
 ) -> Any:
-    """Prepares index keys: LayerNorm, RoPE and Hadamard as asked, then rounding to the key's
-    dtype. The result goes to `out`, or is quantised into `cache`, or both. Faults name the
-    token.
+    """Prepares index keys: a norm, RoPE and Hadamard as asked, then rounding to the key's dtype.
+    The result goes to `out`, or is stored in `cache`, or both. Faults name the token.
 
     Args:
         key: [T, D] float.
-        gamma: Optional [D] float. LayerNorm's weight; without it there is no norm.
+        gamma: Optional [D] float. The norm's weight; without it or rms there is no norm.
         beta: Optional [D] float. LayerNorm's bias.
         eps: Optional. Added to LayerNorm's biased variance. Set it whenever gamma is: the models
             use 1e-6, which is the default in Python and Rust. C's is 0, with which a constant key
@@ -363,9 +430,14 @@ def index_key(
             unspecified.
         rope: Optional. The pairing, which cos_sin needs.
         hadamard: Optional. Multiply by the Hadamard matrix over sqrt(D), for D a power of two.
-        scale_format: Optional. How the cache's scales are chosen.
+        scale_format: Optional. How the scales of an fp8 cache are chosen; the mx formats fix
+            theirs.
         out: Optional [T, D] float, as key.
-        cache: Optional [pages, (D + 4) * P] bytes. The index cache, updated at slots.
+        cache: Optional [pages, page_bytes] bytes. The index cache, updated at slots. Or [pages, P,
+            D] of any float dtype.
+        rms: Optional. In place of LayerNorm, divide by sqrt(mean(x^2) + eps). Excludes beta.
+        rope_last: Optional. RoPE turns the last 2r dims rather than the first.
+        index_format: Optional. A byte cache's layout.
         outputs: The outputs to allocate and return.
         workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
@@ -376,7 +448,7 @@ def index_key(
 
     Values of rope:
         The dims that RoPE pairs. It turns (a, b) into (a cos - b sin, a sin + b cos) on the first
-            2r dims. Models differ, so there is no default.
+            2r dims, or with rope_last on the last. Models differ, so there is no default.
         "half": (i, i + r), as in DeepSeek-V3.2.
         "interleaved": (2i, 2i + 1), as in GLM-5.
 
@@ -386,9 +458,16 @@ def index_key(
         "linear": s = m / 448.
         "pow2": The same, rounded up to a power of two.
 
+    Values of index_format:
+        The layout of index keys. A page holds P rows of codes, then P rows of scales.
+        "fp8": D fp8 codes; one float32 scale.
+        "mxfp8": D fp8 codes; an e8m0 scale for each 32.
+        "mxfp4": D fp4 codes, two to a byte; an e8m0 scale for each 32.
+
     Terms:
         float: bfloat16, float16 or float32
         int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        fp8: float8_e4m3fn, or uint8 holding its bits
         bytes: uint8, int8 or float8_e4m3fn
         T: new tokens
         D: the numbers in a query or a key
@@ -410,6 +489,9 @@ def index_query(
     codes: Tensor | None = None,
     out: Tensor | None = None,
     weights: Tensor | None = None,
+    rope_last: bool = False,
+    index_format: Literal["fp8", "mxfp8", "mxfp4"] = "fp8",
+    query_scales: Tensor | None = None,
     outputs: str | Sequence[str] | None = None,
     workspace: Tensor | None = None,
     faults: Tensor | None = None,
@@ -417,7 +499,10 @@ def index_query(
 ) -> Any:
     """Prepares index queries: RoPE and Hadamard as asked, then quantisation with one scale s per
     head, which is folded into the weights. Pass `codes`, or `out` to stay unquantised with s
-    = 1. Faults name the row.
+    = 1.
+
+    In an mx format a head is rounded to the query's dtype and then quantised. Its scales go
+    to query_scales, and s = 1. Faults name the row.
 
     Args:
         query: [R, Hi, D] float.
@@ -429,9 +514,12 @@ def index_query(
         rope: Optional. The pairing, which cos_sin needs.
         hadamard: Optional. As in index_key; queries and keys must agree on it.
         scale_format: Optional. How s is chosen.
-        codes: Optional [R, Hi, D] fp8.
+        codes: Optional [R, Hi, D] fp8. In mxfp4, [R, Hi, D / 2] uint8.
         out: Optional [R, Hi, D] float, as query.
         weights: Optional [R, Hi] float32. head_weights * weight_scale * s.
+        rope_last: Optional. RoPE turns the last 2r dims rather than the first.
+        index_format: Optional. The format of codes.
+        query_scales: Optional [R, Hi, D / 32] uint8. The e8m0 scales, which an mx format needs.
         outputs: The outputs to allocate and return.
         workspace: Flat bytes. Scratch, by default allocated for this call.
         faults: [2] int64. The fault record; see check_faults.
@@ -442,7 +530,7 @@ def index_query(
 
     Values of rope:
         The dims that RoPE pairs. It turns (a, b) into (a cos - b sin, a sin + b cos) on the first
-            2r dims. Models differ, so there is no default.
+            2r dims, or with rope_last on the last. Models differ, so there is no default.
         "half": (i, i + r), as in DeepSeek-V3.2.
         "interleaved": (2i, 2i + 1), as in GLM-5.
 
@@ -451,6 +539,12 @@ def index_query(
             to the nearest even fp8, saturating. A group that holds NaN or inf gets a NaN scale.
         "linear": s = m / 448.
         "pow2": The same, rounded up to a power of two.
+
+    Values of index_format:
+        The layout of index keys. A page holds P rows of codes, then P rows of scales.
+        "fp8": D fp8 codes; one float32 scale.
+        "mxfp8": D fp8 codes; an e8m0 scale for each 32.
+        "mxfp4": D fp4 codes, two to a byte; an e8m0 scale for each 32.
 
     Terms:
         float: bfloat16, float16 or float32
@@ -681,6 +775,13 @@ def batch_metadata(
     draft_context_lens: Tensor | None = None,
     token_table: Tensor | None = None,
     page_table: Tensor | None = None,
+    cu_extend_lens: Tensor | None = None,
+    ratio: int = 0,
+    positions: Tensor | None = None,
+    slots: Tensor | None = None,
+    entry_lens: Tensor | None = None,
+    entry_ids: Tensor | None = None,
+    entry_positions: Tensor | None = None,
     outputs: str | Sequence[str] | None = None,
     rows: int | None = None,
     width: int | None = None,
@@ -699,14 +800,18 @@ def batch_metadata(
     rows of -1. A request with a bad id keeps its rows, with every length 0 and table rows of
     -1. One whose length passes int32 has every length 0 too.
 
+    An entry stands for a group of m = ratio adjacent tokens: entry i for the positions from i
+    * m. A row sees an entry once its group is whole, and closes it if that happens at its own
+    position.
+
     Faults name the request. Too few rows and a sum past int32, which saturates, name row 0.
 
     Args:
         seq_lens: [B] int. The tokens of each request; negative counts as 0.
         request_ids: Optional [B] int. Each request's row of req_to_token, by default b; negative is
             padding.
-        req_to_token: Optional [N, C] int. The slot of each position; negative is none. The tables
-            need it.
+        req_to_token: Optional [N, C] int. The slot of each position; negative is none. For slots
+            and tables.
         extend_lens: Optional [B] int. The new tokens of each request; negative counts as 0.
         k: Optional. The keys that a row selects. selected_lens and its sum need it.
         page_size: Optional. P, which page_table needs.
@@ -724,6 +829,15 @@ def batch_metadata(
         token_table: Optional [B or R, W] int32. req_to_token[id, c]; -1 where that is negative or
             absent.
         page_table: Optional [B or R, Wp] int32. req_to_token[id, c * P] / P; -1 likewise.
+        cu_extend_lens: Optional [B + 1] int. In place of extend_lens, its prefix sums; only their
+            steps matter.
+        ratio: Optional. m, the tokens of an entry; 0 means 1.
+        positions: Optional [R] int32. row_lens - 1: each row's own position, or -1 for padding.
+        slots: Optional [R] int32. req_to_token[id, position], or -1. A position past C is a fault.
+        entry_lens: Optional [R] int32. row_lens / m: the entries that each row sees.
+        entry_ids: Optional [R] int32. The entry that each row closes, or -1.
+        entry_positions: Optional [R] int32. The first position of the entry that each row closes,
+            or -1.
         outputs: The outputs to allocate and return.
         rows: R of allocated outputs, which extend_lens needs.
         width: The positions that allocated tables cover, by default C.
@@ -776,6 +890,131 @@ def gather_rows(
         int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
         N: the rows of a pool: of req_to_token, of flat keys, or of a source
         M: gathered rows
+    """
+
+def norm_rope(
+    input: Tensor,
+    *,
+    gamma: Tensor | None = None,
+    eps: float = 1e-6,
+    cos_sin: Tensor | None = None,
+    positions: Tensor | None = None,
+    rms: bool = False,
+    rope: Literal["half", "interleaved"] | None = None,
+    rope_last: bool = False,
+    inverse: bool = False,
+    out: Tensor | None = None,
+    outputs: str | Sequence[str] | None = None,
+    workspace: Tensor | None = None,
+    faults: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Any:
+    """An RMS norm and then RoPE on each head, as asked, with one rounding. Faults name the row.
+
+    Args:
+        input: [R, H, D] float. Or [R, D].
+        gamma: Optional [D] float. The norm's weight, which needs rms.
+        eps: Optional. Added to the mean square. Set it whenever rms is: 1e-6 is the default in
+            Python and Rust. C's is 0, with which a head of zeros gives NaN.
+        cos_sin: Optional [max_position, 2r] float. r cosines, then r sines; without it there is no
+            RoPE.
+        positions: Optional [R] int. Rows of cos_sin; a negative one gives zeros.
+        rms: Optional. Divide each head by sqrt(mean(x^2) + eps), and multiply it by gamma.
+        rope: Optional. The pairing, which cos_sin needs.
+        rope_last: Optional. RoPE turns the last 2r dims rather than the first.
+        inverse: Optional. Negate the sines, which undoes RoPE.
+        out: [R, H, D] float. Of input's shape and any float dtype. It may be input itself.
+        outputs: The outputs to allocate and return.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
+        faults: [2] int64. The fault record; see check_faults.
+        stream: The CUDA stream, by default the framework's current one.
+
+    Returns:
+        The outputs that were passed or allocated: one, or a tuple of several.
+
+    Values of rope:
+        The dims that RoPE pairs. It turns (a, b) into (a cos - b sin, a sin + b cos) on the first
+            2r dims, or with rope_last on the last. Models differ, so there is no default.
+        "half": (i, i + r), as in DeepSeek-V3.2.
+        "interleaved": (2i, 2i + 1), as in GLM-5.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        R: query rows
+        H: attention heads
+        D: the numbers in a query or a key
+        r: the pairs of numbers that RoPE turns
+    """
+
+def compress(
+    value: Tensor,
+    *,
+    gate: Tensor | None = None,
+    bias: Tensor | None = None,
+    ratio: int,
+    positions: Tensor,
+    row_requests: Tensor,
+    state_table: Tensor,
+    state_span: int = 0,
+    overlap: bool = False,
+    out: Tensor | None = None,
+    value_state: Tensor | None = None,
+    gate_state: Tensor | None = None,
+    outputs: str | Sequence[str] | None = None,
+    workspace: Tensor | None = None,
+    faults: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Any:
+    """Pools each group of m = ratio adjacent tokens into one entry.
+
+    A row whose position p closes a group, so that m divides p + 1, gets the group's entry.
+    Any other row gets zeros. In each dim on its own, an entry is the sum over the group's
+    tokens t of softmax_t(gate[t] + bias[position of t mod m]) * value[t]. A missing gate or
+    bias counts as 0.
+
+    A request's rows are adjacent, at consecutive positions. Its earlier tokens come from the
+    states, which need no clearing. Position p of request b lies in row p mod state_rows of
+    the page state_table[b, p div state_span]. Every read of a state comes before every write,
+    and the last state_rows of each column's new tokens are saved.
+
+    To take tokens back, call again from an earlier position. For d of them, a ring needs
+    state_rows >= m - 1 + d, and m more with overlap. An entry's bytes do not depend on how
+    its tokens were split among calls. Faults name the row.
+
+    Args:
+        value: [T, width] float. width is D, or 2D with overlap.
+        gate: Optional [T, width] float.
+        bias: Optional [ratio, width] float.
+        ratio: m, the tokens in a group.
+        positions: [T] int. Each row's position, below 2^30; negative is padding.
+        row_requests: [T] int. Each row's row of state_table; negative is padding.
+        state_table: [B, columns] int. Pages of the states, different in each of a request's
+            columns. A negative one saves nothing, and its tokens are left out of the softmax.
+        state_span: Optional. The positions that a column covers. 0 means column 0 always: one ring
+            for each request. state_rows makes the states paged, and more than that gives a ring for
+            each KV page.
+        overlap: Optional. The softmax has 2m terms: the last D dims of this group's tokens, and the
+            first D of the group before, if there is one.
+        out: [T, D] float. Of any float dtype.
+        value_state: [pages, state_rows, width] float, as value. Updated in place.
+        gate_state: Optional [pages, state_rows, width] float, as gate. Updated in place. Goes with
+            gate.
+        outputs: The outputs to allocate and return.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
+        faults: [2] int64. The fault record; see check_faults.
+        stream: The CUDA stream, by default the framework's current one.
+
+    Returns:
+        The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        float: bfloat16, float16 or float32
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        B: requests
+        T: new tokens
+        D: the numbers in a query or a key
+        position: a token's number within its request, from 0
     """
 
 def topk(
@@ -906,6 +1145,68 @@ def map_indices(
         P: the tokens in a page
         Wp: the columns of a page table, one for each page
         position: a token's number within its request, from 0
+    """
+
+def expand_indices(
+    row_lens: Tensor,
+    *,
+    window: int = 0,
+    blocks: Tensor | None = None,
+    block_size: int = 0,
+    page_table: Tensor | None = None,
+    page_size: int = 0,
+    row_requests: Tensor | None = None,
+    tail: bool = False,
+    indices: Tensor | None = None,
+    slots: Tensor | None = None,
+    selected_lens: Tensor | None = None,
+    outputs: str | Sequence[str] | None = None,
+    width: int | None = None,
+    workspace: Tensor | None = None,
+    faults: Tensor | None = None,
+    stream: Stream | None = None,
+) -> Any:
+    """Lists the positions of a window, or of selected blocks, for sparse_attention.
+
+    A row's list holds positions below L = row_lens[r], with no gaps, and then -1. With window
+    = W it is the last W of them, ascending. With blocks it is the positions of each block, in
+    the order of blocks, and then with tail the last L mod block_size. A list longer than k is
+    cut, with a fault. Faults name the row.
+
+    Args:
+        row_lens: [R] int. The positions that each row sees; negative counts as 0.
+        window: Optional. The last positions to list. Either it or blocks is needed.
+        blocks: Optional [R, c] int. Block j starts at position j * block_size; negative is padding.
+        block_size: Optional. The positions in a block, which blocks needs.
+        page_table: Optional [B, Wp] int. The page of each P positions; a negative one gives slot
+            -1.
+        page_size: Optional. P, which page_table needs; 1 makes it a token table.
+        row_requests: Optional [R] int. Each row's row of page_table, by default r; negative gives
+            slots of -1.
+        tail: Optional. Also list the block that is not yet whole, which blocks should then leave
+            out.
+        indices: Optional [R, k] int32. The list, then -1.
+        slots: Optional [R, k] int32. The list mapped as by map_indices, then -1.
+        selected_lens: Optional [R] int32. The length of the list.
+        outputs: The outputs to allocate and return.
+        width: k of allocated outputs, by default enough.
+        workspace: Flat bytes. Scratch, by default allocated for this call.
+        faults: [2] int64. The fault record; see check_faults.
+        stream: The CUDA stream, by default the framework's current one.
+
+    Returns:
+        The outputs that were passed or allocated: one, or a tuple of several.
+
+    Terms:
+        int: int32, int64, or uint32 read as int32's bits, so that 0xFFFFFFFF is -1
+        B: requests
+        R: query rows
+        k: the keys that a row selects
+        c: the blocks of scores that a row selects, or selects among
+        P: the tokens in a page
+        Wp: the columns of a page table, one for each page
+        position: a token's number within its request, from 0
+        slot: a token's place in a cache: page * P + offset
     """
 
 def kv_row_bytes(

@@ -44,7 +44,10 @@ enum {
 IXA_API ixa_status ixa_kv_row_bytes(ixa_cache_format cache_format, int64_t latent_dim,
                                     int64_t rope_dim, int64_t* bytes);
 
-/** Writes new tokens into a KV cache, converting or quantising them. Faults name the token. */
+/**
+ * Writes new tokens into a KV cache, converting or quantising them. A row is latent, then rope_key.
+ * Faults name the token.
+ */
 typedef struct ixa_kv_store_args {
   int64_t struct_size;
   /** [T, Dv] float. Or [T, 1, Dv]. */
@@ -53,7 +56,7 @@ typedef struct ixa_kv_store_args {
   const DLTensor* rope_key;
   /** [T] int. Where to store; negative skips it. A repeated slot is left unspecified. */
   const DLTensor* slots;
-  /** Optional. How a byte cache's scales are chosen. */
+  /** Optional. How the scales of fp8_blocks are chosen; the other formats fix theirs. */
   ixa_scale_format scale_format;
   /** Optional. A byte cache's layout. */
   ixa_cache_format cache_format;
@@ -70,6 +73,35 @@ IXA_API ixa_status ixa_kv_store_workspace(const ixa_context* context, const ixa_
                                           int64_t* minimum, int64_t* preferred);
 IXA_API ixa_status ixa_kv_store_kernel(const ixa_context* context, const ixa_kv_store_args* args,
                                        const char** name);
+
+/**
+ * Reads rows of a KV cache back as floats: the inverse of kv_store. A number is the float32 product
+ * of its code and its scale, rounded to the outputs' dtype. Faults name the token.
+ */
+typedef struct ixa_kv_load_args {
+  int64_t struct_size;
+  /**
+   * [slots, width] float or bytes. Or [pages, P, width] with any page stride. It may lie in pinned
+   * host memory.
+   */
+  const DLTensor* cache;
+  /** [T] int. The rows to read. A negative slot gives zeros. */
+  const DLTensor* slots;
+  /** Optional. A byte cache's layout. */
+  ixa_cache_format cache_format;
+  int32_t reserved;
+  /** [T, Dv] float. Or [T, 1, Dv]. The first numbers of each row. */
+  DLTensor* latent;
+  /** Optional [T, Dr] float, as latent. Or [T, 1, Dr]. The rest of each row. */
+  DLTensor* rope_key;
+} ixa_kv_load_args;
+
+IXA_API ixa_status ixa_kv_load(const ixa_context* context, const ixa_kv_load_args* args,
+                               const ixa_launch* launch);
+IXA_API ixa_status ixa_kv_load_workspace(const ixa_context* context, const ixa_kv_load_args* args,
+                                         int64_t* minimum, int64_t* preferred);
+IXA_API ixa_status ixa_kv_load_kernel(const ixa_context* context, const ixa_kv_load_args* args,
+                                      const char** name);
 
 /**
  * Attends, with every head, to the cache rows that `slots` lists. A cache row is the key, and its

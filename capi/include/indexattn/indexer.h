@@ -26,7 +26,7 @@ IXA_API ixa_status ixa_index_page_bytes(ixa_index_format format, int64_t dim, in
 
 /**
  * The dims that RoPE pairs. It turns (a, b) into (a cos - b sin, a sin + b cos) on the first 2r
- * dims. Models differ, so there is no default.
+ * dims, or with rope_last on the last. Models differ, so there is no default.
  */
 typedef int32_t ixa_rope;
 enum {
@@ -36,14 +36,14 @@ enum {
 };
 
 /**
- * Prepares index keys: LayerNorm, RoPE and Hadamard as asked, then rounding to the key's dtype.
- * The result goes to `out`, or is quantised into `cache`, or both. Faults name the token.
+ * Prepares index keys: a norm, RoPE and Hadamard as asked, then rounding to the key's dtype. The
+ * result goes to `out`, or is stored in `cache`, or both. Faults name the token.
  */
 typedef struct ixa_index_key_args {
   int64_t struct_size;
   /** [T, D] float. */
   const DLTensor* key;
-  /** Optional [D] float. LayerNorm's weight; without it there is no norm. */
+  /** Optional [D] float. The norm's weight; without it or rms there is no norm. */
   const DLTensor* gamma;
   /** Optional [D] float. LayerNorm's bias. */
   const DLTensor* beta;
@@ -62,13 +62,23 @@ typedef struct ixa_index_key_args {
   ixa_rope rope;
   /** Optional. Multiply by the Hadamard matrix over sqrt(D), for D a power of two. */
   ixa_bool hadamard;
-  /** Optional. How the cache's scales are chosen. */
+  /** Optional. How the scales of an fp8 cache are chosen; the mx formats fix theirs. */
   ixa_scale_format scale_format;
   int32_t reserved;
   /** Optional [T, D] float, as key. */
   DLTensor* out;
-  /** Optional [pages, (D + 4) * P] bytes. The index cache, updated at slots. */
+  /**
+   * Optional [pages, page_bytes] bytes. The index cache, updated at slots. Or [pages, P, D] of any
+   * float dtype.
+   */
   DLTensor* cache;
+  /** Optional. In place of LayerNorm, divide by sqrt(mean(x^2) + eps). Excludes beta. */
+  ixa_bool rms;
+  /** Optional. RoPE turns the last 2r dims rather than the first. */
+  ixa_bool rope_last;
+  /** Optional. A byte cache's layout. */
+  ixa_index_format index_format;
+  int32_t reserved2;
 } ixa_index_key_args;
 
 IXA_API ixa_status ixa_index_key(const ixa_context* context, const ixa_index_key_args* args,
@@ -81,8 +91,10 @@ IXA_API ixa_status ixa_index_key_kernel(const ixa_context* context, const ixa_in
 
 /**
  * Prepares index queries: RoPE and Hadamard as asked, then quantisation with one scale s per head,
- * which is folded into the weights. Pass `codes`, or `out` to stay unquantised with s = 1. Faults
- * name the row.
+ * which is folded into the weights. Pass `codes`, or `out` to stay unquantised with s = 1.
+ *
+ * In an mx format a head is rounded to the query's dtype and then quantised. Its scales go to
+ * query_scales, and s = 1. Faults name the row.
  */
 typedef struct ixa_index_query_args {
   int64_t struct_size;
@@ -103,12 +115,18 @@ typedef struct ixa_index_query_args {
   /** Optional. How s is chosen. */
   ixa_scale_format scale_format;
   int32_t reserved;
-  /** Optional [R, Hi, D] fp8. */
+  /** Optional [R, Hi, D] fp8. In mxfp4, [R, Hi, D / 2] uint8. */
   DLTensor* codes;
   /** Optional [R, Hi, D] float, as query. */
   DLTensor* out;
   /** Optional [R, Hi] float32. head_weights * weight_scale * s. */
   DLTensor* weights;
+  /** Optional. RoPE turns the last 2r dims rather than the first. */
+  ixa_bool rope_last;
+  /** Optional. The format of codes. */
+  ixa_index_format index_format;
+  /** Optional [R, Hi, D / 32] uint8. The e8m0 scales, which an mx format needs. */
+  DLTensor* query_scales;
 } ixa_index_query_args;
 
 IXA_API ixa_status ixa_index_query(const ixa_context* context, const ixa_index_query_args* args,

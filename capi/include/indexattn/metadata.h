@@ -20,6 +20,9 @@ extern "C" {
  * of -1. A request with a bad id keeps its rows, with every length 0 and table rows of -1. One
  * whose length passes int32 has every length 0 too.
  *
+ * An entry stands for a group of m = ratio adjacent tokens: entry i for the positions from i * m. A
+ * row sees an entry once its group is whole, and closes it if that happens at its own position.
+ *
  * Faults name the request. Too few rows and a sum past int32, which saturates, name row 0.
  */
 typedef struct ixa_batch_metadata_args {
@@ -28,7 +31,7 @@ typedef struct ixa_batch_metadata_args {
   const DLTensor* seq_lens;
   /** Optional [B] int. Each request's row of req_to_token, by default b; negative is padding. */
   const DLTensor* request_ids;
-  /** Optional [N, C] int. The slot of each position; negative is none. The tables need it. */
+  /** Optional [N, C] int. The slot of each position; negative is none. For slots and tables. */
   const DLTensor* req_to_token;
   /** Optional [B] int. The new tokens of each request; negative counts as 0. */
   const DLTensor* extend_lens;
@@ -62,6 +65,20 @@ typedef struct ixa_batch_metadata_args {
   DLTensor* token_table;
   /** Optional [B or R, Wp] int32. req_to_token[id, c * P] / P; -1 likewise. */
   DLTensor* page_table;
+  /** Optional [B + 1] int. In place of extend_lens, its prefix sums; only their steps matter. */
+  const DLTensor* cu_extend_lens;
+  /** Optional. m, the tokens of an entry; 0 means 1. */
+  int64_t ratio;
+  /** Optional [R] int32. row_lens - 1: each row's own position, or -1 for padding. */
+  DLTensor* positions;
+  /** Optional [R] int32. req_to_token[id, position], or -1. A position past C is a fault. */
+  DLTensor* slots;
+  /** Optional [R] int32. row_lens / m: the entries that each row sees. */
+  DLTensor* entry_lens;
+  /** Optional [R] int32. The entry that each row closes, or -1. */
+  DLTensor* entry_ids;
+  /** Optional [R] int32. The first position of the entry that each row closes, or -1. */
+  DLTensor* entry_positions;
 } ixa_batch_metadata_args;
 
 IXA_API ixa_status ixa_batch_metadata(const ixa_context* context,

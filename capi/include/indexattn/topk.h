@@ -94,6 +94,51 @@ IXA_API ixa_status ixa_map_indices_workspace(const ixa_context* context,
 IXA_API ixa_status ixa_map_indices_kernel(const ixa_context* context,
                                           const ixa_map_indices_args* args, const char** name);
 
+/**
+ * Lists the positions of a window, or of selected blocks, for sparse_attention.
+ *
+ * A row's list holds positions below L = row_lens[r], with no gaps, and then -1. With window = W it
+ * is the last W of them, ascending. With blocks it is the positions of each block, in the order of
+ * blocks, and then with tail the last L mod block_size. A list longer than k is cut, with a fault.
+ * Faults name the row.
+ */
+typedef struct ixa_expand_indices_args {
+  int64_t struct_size;
+  /** [R] int. The positions that each row sees; negative counts as 0. */
+  const DLTensor* row_lens;
+  /** Optional. The last positions to list. Either it or blocks is needed. */
+  int64_t window;
+  /** Optional [R, c] int. Block j starts at position j * block_size; negative is padding. */
+  const DLTensor* blocks;
+  /** Optional. The positions in a block, which blocks needs. */
+  int64_t block_size;
+  /** Optional [B, Wp] int. The page of each P positions; a negative one gives slot -1. */
+  const DLTensor* page_table;
+  /** Optional. P, which page_table needs; 1 makes it a token table. */
+  int64_t page_size;
+  /** Optional [R] int. Each row's row of page_table, by default r; negative gives slots of -1. */
+  const DLTensor* row_requests;
+  /** Optional. Also list the block that is not yet whole, which blocks should then leave out. */
+  ixa_bool tail;
+  int32_t reserved;
+  /** Optional [R, k] int32. The list, then -1. */
+  DLTensor* indices;
+  /** Optional [R, k] int32. The list mapped as by map_indices, then -1. */
+  DLTensor* slots;
+  /** Optional [R] int32. The length of the list. */
+  DLTensor* selected_lens;
+} ixa_expand_indices_args;
+
+IXA_API ixa_status ixa_expand_indices(const ixa_context* context,
+                                      const ixa_expand_indices_args* args,
+                                      const ixa_launch* launch);
+IXA_API ixa_status ixa_expand_indices_workspace(const ixa_context* context,
+                                                const ixa_expand_indices_args* args,
+                                                int64_t* minimum, int64_t* preferred);
+IXA_API ixa_status ixa_expand_indices_kernel(const ixa_context* context,
+                                             const ixa_expand_indices_args* args,
+                                             const char** name);
+
 #ifdef __cplusplus
 }
 #endif

@@ -55,16 +55,19 @@ Rotator::Rotator(const Rotation& rotation, int64_t position, int dim)
   if (!rotation.cos_sin) return;
   widen_row(rotation.cos_sin.row(position), rotation.cos_sin.dtype, 2 * rotation.pairs,
             cos_sin_.numbers);
+  if (!rotation.inverse) return;
+  float* sines = cos_sin_.numbers + rotation.pairs;
+  for (int i = 0; i < rotation.pairs; ++i) sines[i] = -sines[i];
 }
 
 void Rotator::apply(FloatRow& row) const {
-  float* x = row.numbers;
+  float* x = row.numbers + rotation_.first_dim;
   if (rotation_.cos_sin && rotation_.interleaved) {
     turn_pairs<2>(x, x + 1, cos_sin_.numbers, rotation_.pairs);
   } else if (rotation_.cos_sin) {
     turn_pairs<1>(x, x + rotation_.pairs, cos_sin_.numbers, rotation_.pairs);
   }
-  if (rotation_.hadamard) hadamard(x, dim_);
+  if (rotation_.hadamard) hadamard(row.numbers, dim_);
 }
 
 }  // namespace ixa::cpu::IXA_TIER

@@ -1,4 +1,4 @@
-// RoPE and the Hadamard transform at one position, for index keys and queries alike.
+// RoPE and the Hadamard transform at one position.
 #pragma once
 
 #include "impl/core/rotation.h"

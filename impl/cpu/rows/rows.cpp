@@ -20,15 +20,25 @@ void narrow_row(const float* from, float factor, int count, std::byte* to, DType
   });
 }
 
-float quantise_group(const float* from, int count, ScaleFormat format, std::byte* codes) {
-  Ints largest = {};
-  for (int i = 0; i < count; i += kLanes) {
-    const Ints magnitude = magnitudes(load_vector(from + i));
-    largest = magnitude > largest ? magnitude : largest;
+void convert_row(const std::byte* from, DType from_dtype, int count, std::byte* to,
+                 DType to_dtype) {
+  if (from_dtype == to_dtype) {
+    memcpy(to, from, count * size_of(to_dtype));
+    return;
   }
-  const float scale = group_scale(largest_lane(largest), format);
-  narrow_row(from, 1 / scale, count, codes, DType::kFp8);
-  return scale;
+  FloatRow row;
+  widen_row(from, from_dtype, count, row.numbers);
+  narrow_row(row.numbers, 1, count, to, to_dtype);
+}
+
+void round_row(float* row, int count, DType dtype) {
+  with_float_type(dtype, [=]<DType kType>() {
+    for (int i = 0; i < count; i += kLanes) {
+      std::byte rounded[kVectorBytes];
+      store_floats<kType>(rounded, load_vector(row + i));
+      store_vector(row + i, load_floats<kType>(rounded));
+    }
+  });
 }
 
 }  // namespace ixa::cpu::IXA_TIER

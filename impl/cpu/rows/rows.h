@@ -8,7 +8,7 @@
 namespace ixa::cpu::IXA_TIER {
 
 struct alignas(kVectorBytes) FloatRow {
-  float numbers[kMaxHeadDim];
+  float numbers[kMaxHeadDim + kLanes];  // A vector may start at any number.
 };
 
 void widen_row(const std::byte* from, DType dtype, int count, float* to);
@@ -16,7 +16,10 @@ void widen_row(const std::byte* from, DType dtype, int count, float* to);
 // Stores from * factor.
 void narrow_row(const float* from, float factor, int count, std::byte* to, DType dtype);
 
-// Stores `count` numbers as fp8 codes, and returns their one scale.
-float quantise_group(const float* from, int count, ScaleFormat format, std::byte* codes);
+// Copies or converts `count` floats.
+void convert_row(const std::byte* from, DType from_dtype, int count, std::byte* to, DType to_dtype);
+
+// Rounds the numbers to `dtype` in place.
+void round_row(float* row, int count, DType dtype);
 
 }  // namespace ixa::cpu::IXA_TIER

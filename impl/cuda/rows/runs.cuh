@@ -1,9 +1,7 @@
 // Runs of adjacent numbers that one thread loads, converts and stores as vectors.
 #pragma once
 
-#include <cuda_fp8.h>
-
-#include "impl/core/numbers.h"
+#include "impl/formats/format.h"
 
 namespace ixa::cuda {
 
@@ -14,6 +12,12 @@ template <typename T, int kCount>
 struct alignas(smaller<size_t>(kRunAlignment, sizeof(T) * kCount)) Packed {
   T item[kCount];
 };
+
+// The log2 of a format's group, for a shift to give a number's group. It is rounded up, since a
+// group that is no power of two is the whole row.
+__device__ __forceinline__ int group_shift(const Format& format) {
+  return 32 - __clz(format.group - 1);
+}
 
 // Floats as they were loaded. Converting them later lets several loads be in flight at once.
 template <int kCount>
@@ -44,14 +48,16 @@ class RawRun {
     }
   }
 
- private:
+  // For a run of codes, which its owner converts.
   template <int kWords>
   __device__ __forceinline__ void load_words(const std::byte* from) {
     const auto loaded = ixa::load<Packed<uint32_t, kWords>>(from);
 #pragma unroll
     for (int i = 0; i < kWords; ++i) words_[i] = loaded.item[i];
   }
+  __device__ __forceinline__ uint32_t word(int i) const { return words_[i]; }
 
+ private:
   __device__ __forceinline__ uint16_t half_word(int i) const {
     return static_cast<uint16_t>(words_[i / 2] >> i % 2 * 16);
   }
@@ -87,48 +93,6 @@ __device__ __forceinline__ void round_and_store(float (&x)[kCount], DType dtype,
       round_pairs(__floats2half2_rn, from_f16);
     }
     if (stores) store(to, pairs);
-  }
-}
-
-// As magnitude_bits: NaN is the largest.
-template <int kCount>
-__device__ __forceinline__ uint32_t largest_magnitude(const float (&x)[kCount]) {
-  float largest = 0;
-#pragma unroll
-  for (const float number : x) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(number)));
-  return __float_as_uint(largest);
-}
-
-// Stores the fp8 codes of x / scale. Only tier sm_90a may ask for the conversion instruction, which
-// gives the same codes.
-template <int kCount>
-__device__ __forceinline__ void store_codes(std::byte* to, const float (&x)[kCount], float scale,
-                                            bool by_instruction) {
-  const float inverse = 1 / scale;
-  if constexpr (kCount > 1) {
-    if (by_instruction) {
-      Packed<uint16_t, kCount / 2> pairs;
-#pragma unroll
-      for (int i = 0; i < kCount; i += 2) {
-        pairs.item[i / 2] = __nv_cvt_float2_to_fp8x2({x[i] * inverse, x[i + 1] * inverse},
-                                                     __NV_SATFINITE, __NV_E4M3);
-      }
-      return store(to, pairs);
-    }
-  }
-  Packed<uint8_t, kCount> codes;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) codes.item[i] = to_fp8(__fmul_rn(x[i], inverse));
-  store(to, codes);
-}
-
-// A number within a byte cache, which may have any alignment.
-template <bool kAligned, typename T>
-__device__ __forceinline__ void store_in_bytes(std::byte* to, T value) {
-  if constexpr (kAligned) {
-    store(to, value);
-  } else {
-    store_unaligned(to, value);
   }
 }
 

@@ -6,34 +6,19 @@
 namespace ixa::cpu::IXA_TIER::batch_metadata {
 namespace {
 
-// A prefix sum that saturates, and is a fault where an output shows that.
-class PrefixSum {
- public:
-  explicit PrefixSum(const Faults& faults) : faults_(faults) {}
-
-  void add(int32_t length) { sum_ += length; }
-
-  void write(const OutVector<int32_t>& out, int64_t i) const {
-    if (out && sum_ > kInt32Max) faults_.report(Fault::kOverflow, 0);
-    out.set(i, static_cast<int32_t>(smaller(sum_, kInt32Max)));
-  }
-
- private:
-  Faults faults_;
-  int64_t sum_ = 0;
-};
-
 // Notes each row's request in `row_requests`, unless that is null.
 void write_lengths(const BatchMetadataParams& p, const Faults& faults, int32_t* row_requests) {
-  PrefixSum cached(faults);
-  PrefixSum selected(faults);
+  int64_t cached = 0;
+  int64_t selected = 0;
   int64_t row = 0;
-  const auto write_row = [&](int64_t b, int32_t length) {
-    selected.write(p.cu_selected_lens, row);
-    selected.add(smaller(length, p.k));
-    p.row_lens.set(row, length);
-    p.selected_lens.set(row, smaller(length, p.k));
-    p.row_requests.set(row, static_cast<int32_t>(b));
+  const auto write_sum = [&](const OutVector<int32_t>& out, int64_t i, int64_t sum) {
+    BatchMetadataParams::write_sum(out, i, sum, faults);
+  };
+  const auto write_row = [&](int64_t b, const MetadataRequest& request, int64_t j) {
+    p.write_row(row, b, request, j, faults);
+    write_sum(p.row_starts, row, b >= 0 ? cached : 0);
+    write_sum(p.cu_selected_lens, row, selected);
+    selected += smaller(request.row_len(j), p.k);
     if (row_requests != nullptr) row_requests[row] = static_cast<int32_t>(b);
   };
 
@@ -44,19 +29,13 @@ void write_lengths(const BatchMetadataParams& p, const Faults& faults, int32_t* 
       p.draft_context_lens.row(b).set(j, request.cache_len);
     }
     if (p.has_rows && request.rows > p.rows - row) faults.report(Fault::kRows, 0);
-    for (int64_t j = 0; j < request.rows && row < p.rows; ++j, ++row) {
-      write_row(b, request.row_len(j));
-      cached.write(p.row_starts, row);
-    }
-    cached.write(p.cu_cache_lens, b);
-    cached.add(request.cache_len);
+    for (int64_t j = 0; j < request.rows && row < p.rows; ++j, ++row) write_row(b, request, j);
+    write_sum(p.cu_cache_lens, b, cached);
+    cached += request.cache_len;
   }
-  for (; row < p.rows; ++row) {
-    write_row(-1, 0);
-    p.row_starts.set(row, 0);
-  }
-  cached.write(p.cu_cache_lens, p.requests);
-  selected.write(p.cu_selected_lens, p.rows);
+  for (; row < p.rows; ++row) write_row(-1, {}, 0);
+  write_sum(p.cu_cache_lens, p.requests, cached);
+  write_sum(p.cu_selected_lens, p.rows, selected);
 }
 
 // `b` is -1 for a spare row.

@@ -29,9 +29,11 @@ struct BatchMetadataParams {
   IntVector request_ids;
   IntTable req_to_token;
   IntVector extend_lens;
+  bool extend_lens_are_sums = false;  // They are then cu_extend_lens.
   int64_t draft_tokens = 0;
   int32_t k = 0;
   Divisor page_size;
+  Divisor ratio;
   bool tables_per_row = false;
   bool trim_tables = false;
 
@@ -45,13 +47,27 @@ struct BatchMetadataParams {
   OutTable<int32_t> draft_context_lens;
   OutTable<int32_t> token_table;
   OutTable<int32_t> page_table;
+  bool has_store_outputs = false;  // One of the five below was passed.
+  OutVector<int32_t> positions;
+  OutVector<int32_t> slots;
+  OutVector<int32_t> entry_lens;
+  OutVector<int32_t> entry_ids;
+  OutVector<int32_t> entry_positions;
 
   // Even with no request, the prefix sums start with a 0.
   static bool empty() { return false; }
 
   IXA_INLINE int64_t rows_of(int64_t b) const {
-    const int64_t wanted = extend_lens.get(b, larger<int64_t>(draft_tokens, 1));
+    int64_t wanted = extend_lens.get(b, larger<int64_t>(draft_tokens, 1));
+    if (extend_lens_are_sums) {
+      wanted = larger<int64_t>(extend_lens[b + 1], 0) - larger<int64_t>(wanted, 0);
+    }
     return larger<int64_t>(0, smaller(wanted, kInt32Max + 1));
+  }
+
+  // Whether the id of request `b` is neither padding nor a fault.
+  IXA_INLINE bool admits(int64_t id, int64_t b, const Faults& faults) const {
+    return req_to_token ? faults.in_range(id, req_to_token.rows, Fault::kRequest, b) : id >= 0;
   }
 
   IXA_INLINE MetadataRequest request(int64_t b, const Faults& faults) const {
@@ -60,14 +76,38 @@ struct BatchMetadataParams {
     result.rows = rows_of(b);
     const int64_t seq = larger<int64_t>(fetched[0].value(), 0);
     const int64_t id = fetched[1].value();
-    if (id < 0 || (req_to_token && !faults.in_range(id, req_to_token.rows, Fault::kRequest, b))) {
-      return result;
-    }
+    if (!admits(id, b, faults)) return result;
     result.table_row = id;
     if (!faults.in_range(seq, kInt32Max - draft_tokens + 1, Fault::kOverflow, b)) return result;
     result.cache_len = static_cast<int32_t>(seq + draft_tokens);
     result.first_len = result.cache_len - result.rows + 1;
     return result;
+  }
+
+  // The outputs of the request's row `j` that need no sum. A spare row has b = -1 and no request.
+  IXA_INLINE void write_row(int64_t row, int64_t b, const MetadataRequest& request, int64_t j,
+                            const Faults& faults) const {
+    const int32_t length = request.row_len(j);
+    row_lens.set(row, length);
+    selected_lens.set(row, smaller(length, k));
+    row_requests.set(row, static_cast<int32_t>(b));
+    if (!has_store_outputs) return;
+    const auto entries = static_cast<int32_t>(ratio.quotient(length));
+    const bool closes = length > 0 && entries * ratio.value == length;
+    positions.set(row, length - 1);
+    entry_lens.set(row, entries);
+    entry_ids.set(row, closes ? entries - 1 : -1);
+    entry_positions.set(row, closes ? static_cast<int32_t>(length - ratio.value) : -1);
+    if (!slots) return;
+    const bool listed = faults.in_range(length - 1, req_to_token.columns, Fault::kPosition, b);
+    slots.set(row, listed ? table_entry(request, b, length - 1, Divisor{}, faults) : -1);
+  }
+
+  // A prefix sum saturates, and that is a fault where an output shows it.
+  IXA_INLINE static void write_sum(const OutVector<int32_t>& out, int64_t i, int64_t sum,
+                                   const Faults& faults) {
+    if (out && sum > kInt32Max) faults.report(Fault::kOverflow, 0);
+    out.set(i, static_cast<int32_t>(smaller(sum, kInt32Max)));
   }
 
   // The columns to write in a table whose entries are `step` positions apart: 1 or page_size.

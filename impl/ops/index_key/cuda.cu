@@ -1,126 +1,106 @@
 // A team of threads takes each key from its loads to its stores, in registers.
-#include "impl/cuda/rows/index_head.cuh"
+#include "impl/cuda/rows/encode.cuh"
+#include "impl/cuda/rows/index_teams.cuh"
+#include "impl/cuda/rows/norm.cuh"
+#include "impl/formats/catalogue.h"
 #include "impl/ops/index_key/params.h"
 
 namespace ixa::cuda::index_key {
 namespace {
 
-// A thread's run of gamma or beta; zeros when that is absent.
-template <typename Team>
-class SideRun {
- public:
-  __device__ __forceinline__ SideRun(const FloatVector& vector, int dim)
-      : from_(vector.data + Team::member() * Team::kCount * vector.stride),
-        dtype_(Team::kModel ? DType::kF32 : vector.dtype),
-        present_(Team::kModel || (vector && Team::holds_run(dim))) {
-    settle(from_);
-  }
-
-  __device__ __forceinline__ void load() {
-    if (present_) run_.load(from_, dtype_);
-  }
-  __device__ __forceinline__ void convert(float (&x)[Team::kCount]) const {
-    run_.convert(dtype_, x);
-  }
-
- private:
-  const std::byte* from_;
-  DType dtype_;
-  bool present_;
-  RawRun<Team::kCount> run_;
-};
+constexpr Format kModelFormat = describe(IndexFormat::kFp8, kModelHeadDim);
 
 template <typename Team>
-__device__ __forceinline__ void layer_norm(float (&x)[Team::kCount], int dim, float eps,
-                                           const SideRun<Team>& gamma_run,
-                                           const SideRun<Team>& beta_run) {
-  const float share = 1 / static_cast<float>(dim);
-  const float mean = __fmul_rn(head_sum<Team>(dim, [&](int i) { return x[i]; }), share);
-#pragma unroll
-  for (float& number : x) number -= mean;
-  const float squares = head_sum<Team>(dim, [&](int i) { return __fmul_rn(x[i], x[i]); });
-  const float inverse_deviation = rsqrtf(fmaf(squares, share, eps));
+__device__ __forceinline__ void normalise(float (&x)[Team::kCount], bool held, int dim,
+                                          const Norm& norm, const SideRun<Team>& gamma_run,
+                                          const SideRun<Team>& beta_run) {
+  if (Team::kModel || !norm.rms) subtract_mean<Team>(x, held, dim);
+  const float factor = inverse_rms(sum_of_squares<Team>(x, held), dim, norm.eps);
   float gamma[Team::kCount];
   float beta[Team::kCount];
-  gamma_run.convert(gamma);
-  beta_run.convert(beta);
+  gamma_run.convert(gamma, 1);
+  beta_run.convert(beta, 0);
 #pragma unroll
-  for (int i = 0; i < Team::kCount; ++i) x[i] = fmaf(x[i] * inverse_deviation, gamma[i], beta[i]);
+  for (int i = 0; i < Team::kCount; ++i) x[i] = fmaf(x[i] * factor, gamma[i], beta[i]);
+}
+
+// The cache, with what the team knows of it compiled in.
+template <typename Team>
+__device__ __forceinline__ OutIndexCache known_cache(OutIndexCache cache) {
+  if constexpr (Team::kModel) {
+    constexpr Format kFormat = kModelFormat;
+    cache.format = kFormat;
+    cache.code_bytes = kFormat.code_bytes();
+    cache.scale_bytes = kFormat.scale_bytes();
+    __builtin_assume(cache.page_size.shift >= 0);
+  }
+  return cache;
 }
 
 template <typename Team>
-__global__ void __launch_bounds__(Team::kMaxThreads)
+__global__ void __launch_bounds__(Team::kMaxThreads, Team::kAligned ? 0 : 1)
     prepare_keys(const __grid_constant__ IndexKeyParams p, const Faults faults,
                  const bool fp8_instruction) {
   constexpr int kCount = Team::kCount;
-  const int dim = Team::kAligned ? kModelHeadDim : p.dim;
+  const int dim = Team::kModel ? kModelHeadDim : p.dim;
   const int first = Team::member() * kCount;
+  const bool held = Team::kModel || first < dim;
   const DType dtype = Team::kModel ? DType::kBF16 : p.key.dtype;
   // Teams past the end repeat the last token, to keep their warp together.
   const uint32_t number = Team::number(blockIdx.x);
   const uint32_t token = min(number, static_cast<uint32_t>(p.tokens - 1));
-  const bool stores = number == token && Team::holds_run(dim);
+  const bool stores = number == token && held;
   const std::byte* source = p.key.row(token) + first * size_of(dtype);
   IntVector slots = p.slots.from(token);
   settle(source);
   settle(slots.data);
-  RunRotation<Team> rotation(p.rotation, token);
-  SideRun<Team> gamma(p.gamma, dim);
-  SideRun<Team> beta(p.beta, dim);
+  RunRotation<Team> rotation(p.rotation, token, first);
+  SideRun<Team> gamma(p.norm.gamma, first, held);
+  SideRun<Team> beta(p.norm.beta, first, held);
   release_dependents();
   wait_for_inputs();
 
   const FetchedInt position = rotation.fetch_position();
   RawRun<kCount> key;
-  if (Team::holds_run(dim)) key.load(source, dtype);
-  const FetchedInt fetched_slot = slots.fetch(0, -1);
+  if (held) key.load(source, dtype);
+  const FetchedInt slot = slots.fetch(0, -1);
   gamma.load();
   beta.load();
-  bool computed = rotation.load(position.value());
-  int64_t slot = fetched_slot.value();
-  if (!computed || (p.cache && static_cast<uint64_t>(slot) >= p.cache.slots())) {
-    const IndexKeyTarget target = p.target(token, faults);
-    computed = target.position >= 0;
-    slot = target.slot;
-  }
-  const int64_t page =
-      Team::kModel ? slot >> p.cache.page_size.shift : p.cache.page_size.quotient(slot);
-  const auto offset = static_cast<uint32_t>(slot - page * p.cache.page_size.value);
-  std::byte* codes = p.cache.codes(page) + (int64_t{offset} * dim + first);
-  std::byte* scale_place = p.cache.scale(page, offset);
-  settle(codes);
-  settle(scale_place);
+  rotation.load(position.value());
+  const IndexKeyTarget target = p.target(token, position.value(), slot.value(), faults);
+  const OutIndexCache cache = known_cache<Team>(p.cache);
+  OutStoredRow row = cache.at(target.slot);
+  settle(row.data);
+  settle(row.scales);
 
   float x[kCount];
   key.convert(dtype, x);
-  if (Team::kModel || p.gamma) layer_norm<Team>(x, dim, p.eps, gamma, beta);
+  if (Team::kModel || p.norm) normalise<Team>(x, held, dim, p.norm, gamma, beta);
   rotation.apply(x, dim);
   if (p.out) {
 #pragma unroll
-    for (float& value : x) value = computed ? value : 0;
+    for (float& value : x) value = target.position >= 0 ? value : 0;
     round_and_store(x, dtype, p.out.row(token) + first * size_of(dtype), stores);
-    if (!p.cache) return;
+    if (!cache) return;
   } else {
     round_and_store(x, dtype, nullptr, false);
   }
-  const float scale = head_scale<Team>(x, dim, p.scale_format);
-  if (!stores || slot < 0) return;
-  if (first == 0) store_in_bytes<Team::kAligned>(scale_place, scale);
-  store_codes(codes, x, scale, fp8_instruction);
-}
-
-bool loads_as_runs(const FloatVector& vector) {
-  return !vector ||
-         (vector.stride == size_of(vector.dtype) && all_aligned(kRunAlignment, vector.data));
+  const bool cached = stores && target.slot >= 0;
+  if (cache.format.quantised()) {
+    const Encoder encoder = {cache.format, p.scale_format, fp8_instruction};
+    encoder.store_run<Team>(x, first, cached ? kCount : 0, row);
+  } else {
+    const DType stored = cache.format.dtype();
+    round_and_store(x, stored, row.data + first * size_of(stored), cached);
+  }
 }
 
 HeadFormats formats_of(const IndexKeyParams& p) {
   const bool aligned = p.key.aligned(kRunAlignment) && p.out.aligned(kRunAlignment) &&
-                       p.cache.aligned(kRunAlignment) && loads_as_runs(p.gamma) &&
-                       loads_as_runs(p.beta);
+                       p.cache.aligned(kRunAlignment) && loads_as_runs(p.norm);
   const auto is_f32 = [](const FloatVector& side) { return side && side.dtype == DType::kF32; };
-  const bool model = p.key.dtype == DType::kBF16 && is_f32(p.gamma) && is_f32(p.beta) &&
-                     p.cache.page_size.shift >= 0;
+  const bool model = p.key.dtype == DType::kBF16 && is_f32(p.norm.gamma) && is_f32(p.norm.beta) &&
+                     (!p.cache || p.cache.format == kModelFormat) && p.cache.page_size.shift >= 0;
   return {p.dim, aligned, model};
 }
 
@@ -131,10 +111,10 @@ bool suits_warps(const Device& /*device*/, const IndexKeyParams& p) {
 void enqueue_call(const Call& call, const IndexKeyParams& p) {
   constexpr int kLongRun = 8;  // A longer one needs too many registers, beside gamma and beta.
   choose_team<kLongRun>(call, p.tokens, formats_of(p), p.rotation, [&]<typename Team>(Team) {
-    const int teams = Team::teams_in_block(call.device, p.tokens);
+    const int teams = Team::teams_in_block(call.device, p.tokens, p.dim);
     const LaunchShape shape = {static_cast<unsigned>(ceil_div(p.tokens, teams)),
                                Team::block_threads(teams, p.dim)};
-    launch<prepare_keys<Team>>(call, shape, p, call.faults, call.device.tier == Tier::kSm90a);
+    launch<prepare_keys<Team>>(call, shape, p, call.faults, call.device.has_fp8_conversion());
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "impl/core/norm.h"
 #include "impl/core/rotation.h"
 #include "impl/formats/caches.h"
 #include "impl/ops/dispatch.h"
@@ -17,9 +18,7 @@ struct IndexKeyParams {
   int64_t tokens = 0;  // T
   int dim = 0;         // D
   Rows key;
-  FloatVector gamma;  // Absent: no LayerNorm.
-  FloatVector beta;
-  float eps = 0;
+  Norm norm;
   Rotation rotation;
   IntVector slots;
   ScaleFormat scale_format = ScaleFormat::kLinear;
@@ -29,9 +28,9 @@ struct IndexKeyParams {
 
   bool empty() const { return tokens == 0; }
 
-  IXA_INLINE IndexKeyTarget target(int64_t token, const Faults& faults) const {
-    const int64_t position = rotation.position(token);
-    const int64_t slot = slots.get(token, -1);
+  // From the token's position and slot as the caller gave them; an absent slot is -1.
+  IXA_INLINE IndexKeyTarget target(int64_t token, int64_t position, int64_t slot,
+                                   const Faults& faults) const {
     if (position < 0 || (slot < 0 && !out)) return {};
     const bool stored = slot >= 0 && faults.in_range(slot, cache.slots(), Fault::kSlot, token);
     if (!rotation.admits(position, token, faults)) return {};

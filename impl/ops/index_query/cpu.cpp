@@ -1,3 +1,4 @@
+#include "impl/cpu/rows/encode.h"
 #include "impl/cpu/rows/rotator.h"
 #include "impl/cpu/runtime/threads.h"
 #include "impl/ops/index_query/params.h"
@@ -7,7 +8,8 @@ namespace {
 
 void write_zeros(const IndexQueryParams& p, int64_t row) {
   for (int head = 0; head < p.heads; ++head) {
-    memset(p.out.row(row, head), 0, p.dim * size_of(p.out.dtype));
+    memset(p.out.row(row, head), 0, p.format.code_bytes());
+    if (p.scales) memset(p.scales.row(row, head), 0, p.format.scale_bytes());
     p.weights.row(row).set(head, 0);
   }
 }
@@ -20,12 +22,10 @@ void prepare_query(const IndexQueryParams& p, int64_t row, const Faults& faults)
     FloatRow query;
     widen_row(p.query.row(row, head), p.query.dtype, p.dim, query.numbers);
     rotator.apply(query);
+    if (p.scales) round_row(query.numbers, p.dim, p.query.dtype);
     float scale = 1;
-    if (p.quantised()) {
-      scale = quantise_group(query.numbers, p.dim, p.scale_format, p.out.row(row, head));
-    } else {
-      narrow_row(query.numbers, 1, p.dim, p.out.row(row, head), p.out.dtype);
-    }
+    std::byte* scales = p.scales ? p.scales.row(row, head) : reinterpret_cast<std::byte*>(&scale);
+    encode_row(query, p.format, p.scale_format, {p.out.row(row, head), scales});
     p.weights.row(row).set(head, p.head_weights.row(row)[head] * p.weight_scale * scale);
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "impl/core/rotation.h"
+#include "impl/formats/format.h"
 #include "impl/ops/dispatch.h"
 
 namespace ixa {
@@ -18,11 +19,12 @@ struct IndexQueryParams {
   Rotation rotation;
   ScaleFormat scale_format = ScaleFormat::kLinear;
 
-  OutRows out;  // Codes when its dtype is kFp8; otherwise it has the query's dtype.
+  Format format;  // Of `out`: codes, or floats of the query's dtype.
+  OutRows out;
+  OutRows scales;  // Of an mx format. An fp32 scale goes into the head's weight instead.
   OutTable<float> weights;
 
   bool empty() const { return rows == 0; }
-  IXA_INLINE bool quantised() const { return out.dtype == DType::kFp8; }
 };
 
 IXA_DECLARE_KERNELS(index_query, IndexQueryParams)

@@ -1,50 +1,34 @@
-#include "impl/cpu/rows/rows.h"
+#include "impl/cpu/rows/encode.h"
 #include "impl/cpu/runtime/threads.h"
 #include "impl/ops/kv_store/params.h"
 
 namespace ixa::cpu::IXA_TIER::kv_store {
 namespace {
 
-void convert_row(const Rows& from, int64_t token, int count, std::byte* to, DType dtype) {
-  if (from.dtype == dtype) {
-    memcpy(to, from.row(token), count * size_of(dtype));
-    return;
-  }
-  FloatRow row;
-  widen_row(from.row(token), from.dtype, count, row.numbers);
-  narrow_row(row.numbers, 1, count, to, dtype);
-}
-
-void store_quantised(const KvStoreParams& p, int64_t token, std::byte* to) {
-  const Format& format = p.cache.format;
-  FloatRow row;
-  widen_row(p.latent.row(token), p.latent.dtype, p.latent_dim, row.numbers);
-  for (int group = 0; group < format.groups(); ++group) {
-    const int first = group * format.group;
-    const int count = smaller(format.group, p.latent_dim - first);
-    store(to + format.code_bytes() + 4 * group,
-          quantise_group(row.numbers + first, count, p.scale_format, to + first));
-  }
-  if (!p.rope_key) return;
-  convert_row(p.rope_key, token, p.rope_dim, to + format.plain_offset(), DType::kBF16);
-}
-
 void store_floats(const KvStoreParams& p, int64_t token, std::byte* to) {
+  const auto& [latent, rope_key, latent_dim, rope_dim] = p.floats;
   const DType dtype = p.cache.format.dtype();
-  const int latent_dim = p.latent_dim, rope_dim = p.rope_dim;
-  convert_row(p.latent, token, latent_dim, to, dtype);
-  if (p.rope_key) convert_row(p.rope_key, token, rope_dim, to + latent_dim * size_of(dtype), dtype);
+  convert_row(latent.row(token), latent.dtype, latent_dim, to, dtype);
+  if (!rope_key) return;
+  convert_row(rope_key.row(token), latent.dtype, rope_dim, to + latent_dim * size_of(dtype), dtype);
+}
+
+void store_token(const KvStoreParams& p, int64_t token, const Faults& faults) {
+  const OutStoredRow to = p.target(token, faults);
+  if (to.data == nullptr) return;
+  if (!p.cache.format.quantised()) return store_floats(p, token, to.data);
+  const auto& [latent, rope_key, latent_dim, rope_dim] = p.floats;
+  FloatRow row;
+  widen_row(latent.row(token), latent.dtype, latent_dim, row.numbers);
+  if (rope_key) widen_row(rope_key.row(token), latent.dtype, rope_dim, row.numbers + latent_dim);
+  encode_row(row, p.cache.format, p.scale_format, to);
 }
 
 }  // namespace
 
 void run(const Call& call, const KvStoreParams& p) {
-  parallel_for(call.device, p.tokens, p.tokens * (100.0 + p.cache.format.bytes()),
-               [&](int64_t token) {
-                 std::byte* to = p.target(token, call.faults);
-                 if (to == nullptr) return;
-                 (p.cache.format.quantised() ? store_quantised : store_floats)(p, token, to);
-               });
+  parallel_for(call.device, p.tokens, p.tokens * (100.0 + p.floats.dims()),
+               [&](int64_t token) { store_token(p, token, call.faults); });
 }
 
 }  // namespace ixa::cpu::IXA_TIER::kv_store

@@ -1,92 +1,93 @@
-// A warp takes each stretch of a token's latent numbers, or of its RoPE numbers.
-#include "impl/cuda/collectives/warp.cuh"
-#include "impl/cuda/rows/runs.cuh"
+// A warp takes each stretch of a token's row, and a lane one run of it.
+#include "impl/cuda/rows/encode.cuh"
 #include "impl/cuda/runtime/launch.cuh"
-#include "impl/formats/catalogue.h"
 #include "impl/ops/kv_store/params.h"
 
 namespace ixa::cuda::kv_store {
 namespace {
 
-constexpr int kGroup = describe(CacheFormat::kFp8Blocks, 1).group;
-constexpr int kPerLane = 16;
-constexpr int kStretch = kPerLane * kWarp;
+constexpr int kRun = 16;
 constexpr int kTokensInBlock = 4;  // Blocks start too slowly for one each.
 
-// A lane's numbers form one aligned run, or else kPerLane runs of one.
+// No group of a KV format crosses a stretch, so a warp shares its scales with no other.
+template <bool kAlignedRuns>
+struct StretchTeam : WithinWarp<StretchTeam<kAlignedRuns>, kRun> {
+  static constexpr bool kModel = false;
+  static constexpr bool kAligned = kAlignedRuns;
+
+  __device__ static constexpr int size() { return kWarp; }
+};
+
+// The bf16 numbers after a row's codes, which may have any alignment unless the run is aligned.
+template <int kCount>
+__device__ __forceinline__ void store_plain(float (&x)[kCount], std::byte* to) {
+  if constexpr (kCount > 1) {
+    round_and_store(x, DType::kBF16, to);
+  } else {
+    // From a pair: ptxas 13.0 takes the low byte of a lone bf16 for a conversion to integer.
+    store_unaligned(to, static_cast<uint16_t>(bits_as<uint32_t>(__float2bfloat162_rn(x[0]))));
+  }
+}
+
+// A lane moves its run as one piece if it is aligned, and else a number at a time.
 template <bool kAligned>
 __global__ void store_rows(const __grid_constant__ KvStoreParams p, const Faults faults,
-                           const bool fp8_instruction) {
-  constexpr int kCount = kAligned ? kPerLane : 1;
-  constexpr int kRuns = kPerLane / kCount;
+                           const int plain_offset, const bool fp8_instruction) {
+  constexpr int kPiece = kAligned ? kRun : 1;
+  constexpr int kPieces = kRun / kPiece;
   const uint32_t token = blockIdx.x * kTokensInBlock + threadIdx.y;
-  const int rope_stretch = warp_id() - ceil_div(p.latent_dim, kStretch);
-  const bool is_rope = rope_stretch >= 0;
-  const int first =
-      is_rope ? rope_stretch * kStretch + lane_id() * kPerLane : threadIdx.x * kPerLane;
-  const int count = (is_rope ? p.rope_dim : p.latent_dim) - first;
-  const int size = size_of(p.latent.dtype);
-  const std::byte* source = (is_rope ? p.rope_key.row(token) : p.latent.row(token)) + first * size;
+  const int first = threadIdx.x * kRun;
+  const int count = p.floats.dims() - first;
+  const Format& format = p.cache.format;
+  const std::byte* source = p.floats.at(token, first);
   settle(source);
   release_dependents();
   wait_for_inputs();
   if (token >= p.tokens) return;
 
-  RawRun<kCount> raw[kRuns];
+  RawRun<kPiece> raw[kPieces];
 #pragma unroll
-  for (int i = 0; i < kRuns; ++i) {
-    if (i < count) raw[i].load(source + i * size, p.latent.dtype);
+  for (int i = 0; i < kPieces; ++i) {
+    if (i < count) raw[i].load(i == 0 ? source : p.floats.at(token, first + i), p.floats.dtype());
   }
-  std::byte* row = p.target(token, faults);
-  if (row == nullptr) return;
+  const OutStoredRow row = p.target(token, faults);
+  if (row.data == nullptr) return;
 
-  float x[kRuns][kCount];
-  uint32_t largest = 0;
+  float pieces[kPieces][kPiece];
+  float x[kRun];
 #pragma unroll
-  for (int i = 0; i < kRuns; ++i) {
-    raw[i].convert(p.latent.dtype, x[i]);
-    largest = max(largest, largest_magnitude(x[i]));
-  }
-  float scale = 1;
-  if (p.cache.format.quantised() && !is_rope) {
-    scale = group_scale(lanes_max<1, kGroup / kPerLane>(largest), p.scale_format);
-    if (first % kGroup == 0 && count > 0) {
-      store_in_bytes<kAligned>(row + p.cache.format.code_bytes() + first / kGroup * 4, scale);
-    }
+  for (int i = 0; i < kPieces; ++i) raw[i].convert(p.floats.dtype(), pieces[i]);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) x[i] = pieces[i / kPiece][i % kPiece];
+  const int coded = format.coded_dims - first;
+  if (format.quantised() && __any_sync(kAllLanes, coded > 0)) {
+    const Encoder encoder = {format, p.scale_format, fp8_instruction};
+    encoder.store_run<StretchTeam<kAligned>>(x, first, coded, row);
   }
 #pragma unroll
-  for (int i = 0; i < kRuns; ++i) {
+  for (int i = 0; i < kPieces; ++i) {
     if (i >= count) break;
-    const int at = first + i;
-    if (!p.cache.format.quantised()) {
-      const int column = (is_rope ? p.latent_dim : 0) + at;
-      round_and_store(x[i], p.cache.format.dtype(), row + column * size_of(p.cache.format.dtype()));
-    } else if (!is_rope) {
-      store_codes(row + at, x[i], scale, fp8_instruction);
-    } else if constexpr (kAligned) {
-      round_and_store(x[i], DType::kBF16, row + p.cache.format.plain_offset() + 2 * at);
-    } else {
-      // From a pair: ptxas 13.0 takes the low byte of a lone bf16 for a conversion to integer.
-      const auto pair = bits_as<uint32_t>(__float2bfloat162_rn(x[i][0]));
-      store_unaligned(row + p.cache.format.plain_offset() + 2 * at, static_cast<uint16_t>(pair));
+    if (!format.quantised()) {
+      round_and_store(pieces[i], format.dtype(), row.data + (first + i) * size_of(format.dtype()));
+    } else if (i >= coded) {
+      store_plain(pieces[i], row.data + plain_offset + 2 * (i - coded));
     }
   }
 }
 
 bool suits_runs(const Device& /*device*/, const KvStoreParams& p) {
-  return p.latent.aligned(kRunAlignment) && p.rope_key.aligned(kRunAlignment) &&
-         p.cache.aligned(kRunAlignment) && p.latent_dim % kPerLane == 0 &&
-         p.rope_dim % kPerLane == 0 &&
-         (!p.cache.format.quantised() || p.rope_dim == 0 ||
-          p.cache.format.plain_offset() % kRunAlignment == 0);
+  const Format& format = p.cache.format;
+  return p.floats.has_aligned_runs(kRun, kRunAlignment) && p.cache.aligned(kRunAlignment) &&
+         (format.plain_dims == 0 || format.plain_offset() % kRunAlignment == 0);
 }
 
 template <bool kAligned>
 void enqueue_call(const Call& call, const KvStoreParams& p) {
-  const int warps = ceil_div(p.latent_dim, kStretch) + ceil_div(p.rope_dim, kStretch);
-  const LaunchShape shape = {static_cast<unsigned>(ceil_div(p.tokens, kTokensInBlock)),
-                             dim3(warps * kWarp, kTokensInBlock)};
-  launch<store_rows<kAligned>>(call, shape, p, call.faults, call.device.tier == Tier::kSm90a);
+  const LaunchShape shape = {
+      static_cast<unsigned>(ceil_div(p.tokens, kTokensInBlock)),
+      dim3(round_up(ceil_div(p.floats.dims(), kRun), kWarp), kTokensInBlock)};
+  launch<store_rows<kAligned>>(call, shape, p, call.faults, p.cache.format.plain_offset(),
+                               call.device.has_fp8_conversion());
 }
 
 constexpr Kernel<KvStoreParams> kKernels[] = {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "impl/core/views.h"
 #include "impl/formats/caches.h"
+#include "impl/formats/row_parts.h"
 #include "impl/ops/dispatch.h"
 
 namespace ixa {
@@ -10,20 +10,18 @@ struct KvStoreParams {
   static constexpr Tier kTopCpuTier = Tier::kAvx512;
 
   int64_t tokens = 0;  // T
-  int latent_dim = 0;  // Dv
-  int rope_dim = 0;    // Dr
-  Rows latent;
-  Rows rope_key;  // Of the latent's dtype; absent when Dr is 0.
+  RowPartsOf<const std::byte> floats;
   IntVector slots;
   ScaleFormat scale_format = ScaleFormat::kLinear;
-  OutKvCache cache;  // Of any dtype.
+  OutKvCache cache;
 
   bool empty() const { return tokens == 0; }
 
-  // The token's cache row, or null when the store is skipped.
-  IXA_INLINE std::byte* target(int64_t token, const Faults& faults) const {
+  // The token's cache row, whose data is null when the store is skipped.
+  IXA_INLINE OutStoredRow target(int64_t token, const Faults& faults) const {
     const int64_t slot = slots[token];
-    return faults.in_range(slot, cache.slots, Fault::kSlot, token) ? cache.row(slot) : nullptr;
+    return faults.in_range(slot, cache.slots, Fault::kSlot, token) ? cache.at(slot)
+                                                                   : OutStoredRow{};
   }
 };
 

@@ -8,7 +8,10 @@ namespace {
 void map_row(const MapIndicesParams p, int64_t row, const Faults faults) {
   const IntVector indices = p.indices.row(row);
   const OutVector<int32_t> slots = p.slots.row(row);
-  for (int64_t i = 0; i < p.indices.columns; ++i) slots.set(i, p.slot(row, indices[i], faults));
+  const int64_t request = p.map.request(row);
+  for (int64_t i = 0; i < p.indices.columns; ++i) {
+    slots.set(i, p.map.slot(row, request, indices[i], faults));
+  }
 }
 
 }  // namespace

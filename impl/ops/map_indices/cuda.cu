@@ -13,6 +13,7 @@ __global__ void __launch_bounds__(kThreads)
   release_dependents();
   wait_for_inputs();
   const int64_t row = blockIdx.x;
+  const int64_t request = p.map.request(row);
   const int64_t columns = p.indices.columns;
   for (int64_t first = blockIdx.y * kTile + threadIdx.x; first < columns;
        first += gridDim.y * kTile) {
@@ -24,7 +25,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       const int64_t column = first + i * kThreads;
-      if (column < columns) p.slots.row(row).set(column, p.slot(row, indices[i], faults));
+      if (column < columns)
+        p.slots.row(row).set(column, p.map.slot(row, request, indices[i], faults));
     }
   }
 }

@@ -232,6 +232,10 @@ pub const IXA_OPERATOR_KV_STORE: _bindgen_ty_4 = 9;
 pub const IXA_OPERATOR_SPARSE_ATTENTION: _bindgen_ty_4 = 10;
 pub const IXA_OPERATOR_EXTEND_ATTENTION: _bindgen_ty_4 = 11;
 pub const IXA_OPERATOR_MERGE_ATTENTION: _bindgen_ty_4 = 12;
+pub const IXA_OPERATOR_KV_LOAD: _bindgen_ty_4 = 13;
+pub const IXA_OPERATOR_NORM_ROPE: _bindgen_ty_4 = 14;
+pub const IXA_OPERATOR_COMPRESS: _bindgen_ty_4 = 15;
+pub const IXA_OPERATOR_EXPAND_INDICES: _bindgen_ty_4 = 16;
 pub type _bindgen_ty_4 = core::ffi::c_uint;
 extern "C" {
     pub fn ixa_faults_describe(record: *const i64) -> *const core::ffi::c_char;
@@ -340,6 +344,48 @@ extern "C" {
     pub fn ixa_kv_store_kernel(
         context: *const ixa_context,
         args: *const ixa_kv_store_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ixa_kv_load_args {
+    pub struct_size: i64,
+    pub cache: *const DLTensor,
+    pub slots: *const DLTensor,
+    pub cache_format: ixa_cache_format,
+    pub reserved: i32,
+    pub latent: *mut DLTensor,
+    pub rope_key: *mut DLTensor,
+}
+impl Default for ixa_kv_load_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+extern "C" {
+    pub fn ixa_kv_load(
+        context: *const ixa_context,
+        args: *const ixa_kv_load_args,
+        launch: *const ixa_launch,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_kv_load_workspace(
+        context: *const ixa_context,
+        args: *const ixa_kv_load_args,
+        minimum: *mut i64,
+        preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_kv_load_kernel(
+        context: *const ixa_context,
+        args: *const ixa_kv_load_args,
         name: *mut *const core::ffi::c_char,
     ) -> ixa_status;
 }
@@ -597,6 +643,54 @@ extern "C" {
         name: *mut *const core::ffi::c_char,
     ) -> ixa_status;
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ixa_expand_indices_args {
+    pub struct_size: i64,
+    pub row_lens: *const DLTensor,
+    pub window: i64,
+    pub blocks: *const DLTensor,
+    pub block_size: i64,
+    pub page_table: *const DLTensor,
+    pub page_size: i64,
+    pub row_requests: *const DLTensor,
+    pub tail: ixa_bool,
+    pub reserved: i32,
+    pub indices: *mut DLTensor,
+    pub slots: *mut DLTensor,
+    pub selected_lens: *mut DLTensor,
+}
+impl Default for ixa_expand_indices_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+extern "C" {
+    pub fn ixa_expand_indices(
+        context: *const ixa_context,
+        args: *const ixa_expand_indices_args,
+        launch: *const ixa_launch,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_expand_indices_workspace(
+        context: *const ixa_context,
+        args: *const ixa_expand_indices_args,
+        minimum: *mut i64,
+        preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_expand_indices_kernel(
+        context: *const ixa_context,
+        args: *const ixa_expand_indices_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
 pub type ixa_index_format = i32;
 pub const IXA_INDEX_FORMAT_FP8: _bindgen_ty_8 = 0;
 pub const IXA_INDEX_FORMAT_MXFP8: _bindgen_ty_8 = 1;
@@ -632,6 +726,10 @@ pub struct ixa_index_key_args {
     pub reserved: i32,
     pub out: *mut DLTensor,
     pub cache: *mut DLTensor,
+    pub rms: ixa_bool,
+    pub rope_last: ixa_bool,
+    pub index_format: ixa_index_format,
+    pub reserved2: i32,
 }
 impl Default for ixa_index_key_args {
     fn default() -> Self {
@@ -680,6 +778,9 @@ pub struct ixa_index_query_args {
     pub codes: *mut DLTensor,
     pub out: *mut DLTensor,
     pub weights: *mut DLTensor,
+    pub rope_last: ixa_bool,
+    pub index_format: ixa_index_format,
+    pub query_scales: *mut DLTensor,
 }
 impl Default for ixa_index_query_args {
     fn default() -> Self {
@@ -850,6 +951,13 @@ pub struct ixa_batch_metadata_args {
     pub draft_context_lens: *mut DLTensor,
     pub token_table: *mut DLTensor,
     pub page_table: *mut DLTensor,
+    pub cu_extend_lens: *const DLTensor,
+    pub ratio: i64,
+    pub positions: *mut DLTensor,
+    pub slots: *mut DLTensor,
+    pub entry_lens: *mut DLTensor,
+    pub entry_ids: *mut DLTensor,
+    pub entry_positions: *mut DLTensor,
 }
 impl Default for ixa_batch_metadata_args {
     fn default() -> Self {
@@ -920,6 +1028,101 @@ extern "C" {
     pub fn ixa_gather_rows_kernel(
         context: *const ixa_context,
         args: *const ixa_gather_rows_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ixa_norm_rope_args {
+    pub struct_size: i64,
+    pub input: *const DLTensor,
+    pub gamma: *const DLTensor,
+    pub eps: f64,
+    pub cos_sin: *const DLTensor,
+    pub positions: *const DLTensor,
+    pub rms: ixa_bool,
+    pub rope: ixa_rope,
+    pub rope_last: ixa_bool,
+    pub inverse: ixa_bool,
+    pub out: *mut DLTensor,
+}
+impl Default for ixa_norm_rope_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+extern "C" {
+    pub fn ixa_norm_rope(
+        context: *const ixa_context,
+        args: *const ixa_norm_rope_args,
+        launch: *const ixa_launch,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_norm_rope_workspace(
+        context: *const ixa_context,
+        args: *const ixa_norm_rope_args,
+        minimum: *mut i64,
+        preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_norm_rope_kernel(
+        context: *const ixa_context,
+        args: *const ixa_norm_rope_args,
+        name: *mut *const core::ffi::c_char,
+    ) -> ixa_status;
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ixa_compress_args {
+    pub struct_size: i64,
+    pub value: *const DLTensor,
+    pub gate: *const DLTensor,
+    pub bias: *const DLTensor,
+    pub ratio: i64,
+    pub positions: *const DLTensor,
+    pub row_requests: *const DLTensor,
+    pub state_table: *const DLTensor,
+    pub state_span: i64,
+    pub overlap: ixa_bool,
+    pub reserved: i32,
+    pub out: *mut DLTensor,
+    pub value_state: *mut DLTensor,
+    pub gate_state: *mut DLTensor,
+}
+impl Default for ixa_compress_args {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+extern "C" {
+    pub fn ixa_compress(
+        context: *const ixa_context,
+        args: *const ixa_compress_args,
+        launch: *const ixa_launch,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_compress_workspace(
+        context: *const ixa_context,
+        args: *const ixa_compress_args,
+        minimum: *mut i64,
+        preferred: *mut i64,
+    ) -> ixa_status;
+}
+extern "C" {
+    pub fn ixa_compress_kernel(
+        context: *const ixa_context,
+        args: *const ixa_compress_args,
         name: *mut *const core::ffi::c_char,
     ) -> ixa_status;
 }

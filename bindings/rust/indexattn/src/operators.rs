@@ -81,7 +81,7 @@ pub enum IndexFormat {
 }
 
 /// The dims that RoPE pairs. It turns (a, b) into (a cos - b sin, a sin + b cos) on the first
-/// 2r dims. Models differ, so there is no default.
+/// 2r dims, or with rope_last on the last. Models differ, so there is no default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rope {
@@ -102,7 +102,8 @@ pub enum TieBreak {
     Large = 1,
 }
 
-/// Writes new tokens into a KV cache, converting or quantising them. Faults name the token.
+/// Writes new tokens into a KV cache, converting or quantising them. A row is latent, then
+/// rope_key. Faults name the token.
 #[must_use]
 pub struct KvStore<'a, M> {
     args: sys::ixa_kv_store_args,
@@ -133,7 +134,7 @@ impl<'a, M> KvStore<'a, M> {
         self
     }
 
-    /// How a byte cache's scales are chosen.
+    /// How the scales of fp8_blocks are chosen; the other formats fix theirs.
     pub fn scale_format(mut self, scale_format: ScaleFormat) -> Self {
         self.args.scale_format = scale_format as i32;
         self
@@ -142,6 +143,44 @@ impl<'a, M> KvStore<'a, M> {
     /// A byte cache's layout.
     pub fn cache_format(mut self, cache_format: CacheFormat) -> Self {
         self.args.cache_format = cache_format as i32;
+        self
+    }
+}
+
+/// Reads rows of a KV cache back as floats: the inverse of kv_store. A number is the float32
+/// product of its code and its scale, rounded to the outputs' dtype. Faults name the token.
+#[must_use]
+pub struct KvLoad<'a, M> {
+    args: sys::ixa_kv_load_args,
+    _tensors: PhantomData<(&'a (), *mut M)>,
+}
+
+operator!(KvLoad, ixa_kv_load_args, ixa_kv_load, ixa_kv_load_workspace, ixa_kv_load_kernel);
+
+impl<'a, M> KvLoad<'a, M> {
+    /// `cache`: \[slots, width\] float or bytes. Or \[pages, P, width\] with any page stride. It
+    /// may lie in pinned host memory.
+    ///
+    /// `slots`: \[T\] int. The rows to read. A negative slot gives zeros.
+    ///
+    /// `latent`: \[T, Dv\] float. Or \[T, 1, Dv\]. The first numbers of each row.
+    pub fn new(cache: &'a Tensor<M>, slots: &'a Tensor<M>, latent: &'a mut TensorMut<M>) -> Self {
+        let mut builder = Self { args: sized!(ixa_kv_load_args), _tensors: PhantomData };
+        builder.args.cache = cache.as_raw();
+        builder.args.slots = slots.as_raw();
+        builder.args.latent = latent.as_raw_mut();
+        builder
+    }
+
+    /// A byte cache's layout.
+    pub fn cache_format(mut self, cache_format: CacheFormat) -> Self {
+        self.args.cache_format = cache_format as i32;
+        self
+    }
+
+    /// \[T, Dr\] float, as latent. Or \[T, 1, Dr\]. The rest of each row.
+    pub fn rope_key(mut self, rope_key: &'a mut TensorMut<M>) -> Self {
+        self.args.rope_key = rope_key.as_raw_mut();
         self
     }
 }
@@ -488,9 +527,8 @@ impl<'a, M> MergeAttention<'a, M> {
     }
 }
 
-/// Prepares index keys: LayerNorm, RoPE and Hadamard as asked, then rounding to the key's
-/// dtype. The result goes to `out`, or is quantised into `cache`, or both. Faults name the
-/// token.
+/// Prepares index keys: a norm, RoPE and Hadamard as asked, then rounding to the key's dtype.
+/// The result goes to `out`, or is stored in `cache`, or both. Faults name the token.
 #[must_use]
 pub struct IndexKey<'a, M> {
     args: sys::ixa_index_key_args,
@@ -514,7 +552,7 @@ impl<'a, M> IndexKey<'a, M> {
         builder
     }
 
-    /// \[D\] float. LayerNorm's weight; without it there is no norm.
+    /// \[D\] float. The norm's weight; without it or rms there is no norm.
     pub fn gamma(mut self, gamma: &'a Tensor<M>) -> Self {
         self.args.gamma = gamma.as_raw();
         self
@@ -563,7 +601,7 @@ impl<'a, M> IndexKey<'a, M> {
         self
     }
 
-    /// How the cache's scales are chosen.
+    /// How the scales of an fp8 cache are chosen; the mx formats fix theirs.
     pub fn scale_format(mut self, scale_format: ScaleFormat) -> Self {
         self.args.scale_format = scale_format as i32;
         self
@@ -575,16 +613,38 @@ impl<'a, M> IndexKey<'a, M> {
         self
     }
 
-    /// \[pages, (D + 4) \* P\] bytes. The index cache, updated at slots.
+    /// \[pages, page_bytes\] bytes. The index cache, updated at slots. Or \[pages, P, D\] of any
+    /// float dtype.
     pub fn cache(mut self, cache: &'a mut TensorMut<M>) -> Self {
         self.args.cache = cache.as_raw_mut();
+        self
+    }
+
+    /// In place of LayerNorm, divide by sqrt(mean(x^2) + eps). Excludes beta.
+    pub fn rms(mut self, rms: bool) -> Self {
+        self.args.rms = rms.into();
+        self
+    }
+
+    /// RoPE turns the last 2r dims rather than the first.
+    pub fn rope_last(mut self, rope_last: bool) -> Self {
+        self.args.rope_last = rope_last.into();
+        self
+    }
+
+    /// A byte cache's layout.
+    pub fn index_format(mut self, index_format: IndexFormat) -> Self {
+        self.args.index_format = index_format as i32;
         self
     }
 }
 
 /// Prepares index queries: RoPE and Hadamard as asked, then quantisation with one scale s per
 /// head, which is folded into the weights. Pass `codes`, or `out` to stay unquantised with s =
-/// 1. Faults name the row.
+/// 1.
+///
+/// In an mx format a head is rounded to the query's dtype and then quantised. Its scales go to
+/// query_scales, and s = 1. Faults name the row.
 #[must_use]
 pub struct IndexQuery<'a, M> {
     args: sys::ixa_index_query_args,
@@ -643,7 +703,7 @@ impl<'a, M> IndexQuery<'a, M> {
         self
     }
 
-    /// \[R, Hi, D\] fp8.
+    /// \[R, Hi, D\] fp8. In mxfp4, \[R, Hi, D / 2\] uint8.
     pub fn codes(mut self, codes: &'a mut TensorMut<M>) -> Self {
         self.args.codes = codes.as_raw_mut();
         self
@@ -658,6 +718,24 @@ impl<'a, M> IndexQuery<'a, M> {
     /// \[R, Hi\] float32. head_weights \* weight_scale \* s.
     pub fn weights(mut self, weights: &'a mut TensorMut<M>) -> Self {
         self.args.weights = weights.as_raw_mut();
+        self
+    }
+
+    /// RoPE turns the last 2r dims rather than the first.
+    pub fn rope_last(mut self, rope_last: bool) -> Self {
+        self.args.rope_last = rope_last.into();
+        self
+    }
+
+    /// The format of codes.
+    pub fn index_format(mut self, index_format: IndexFormat) -> Self {
+        self.args.index_format = index_format as i32;
+        self
+    }
+
+    /// \[R, Hi, D / 32\] uint8. The e8m0 scales, which an mx format needs.
+    pub fn query_scales(mut self, query_scales: &'a mut TensorMut<M>) -> Self {
+        self.args.query_scales = query_scales.as_raw_mut();
         self
     }
 }
@@ -961,6 +1039,10 @@ impl<'a, M> IndexSelect<'a, M> {
 /// rows of -1. A request with a bad id keeps its rows, with every length 0 and table rows of
 /// -1. One whose length passes int32 has every length 0 too.
 ///
+/// An entry stands for a group of m = ratio adjacent tokens: entry i for the positions from i
+/// \* m. A row sees an entry once its group is whole, and closes it if that happens at its own
+/// position.
+///
 /// Faults name the request. Too few rows and a sum past int32, which saturates, name row 0.
 #[must_use]
 pub struct BatchMetadata<'a, M> {
@@ -990,7 +1072,7 @@ impl<'a, M> BatchMetadata<'a, M> {
         self
     }
 
-    /// \[N, C\] int. The slot of each position; negative is none. The tables need it.
+    /// \[N, C\] int. The slot of each position; negative is none. For slots and tables.
     pub fn req_to_token(mut self, req_to_token: &'a Tensor<M>) -> Self {
         self.args.req_to_token = req_to_token.as_raw();
         self
@@ -1091,6 +1173,48 @@ impl<'a, M> BatchMetadata<'a, M> {
         self.args.page_table = page_table.as_raw_mut();
         self
     }
+
+    /// \[B + 1\] int. In place of extend_lens, its prefix sums; only their steps matter.
+    pub fn cu_extend_lens(mut self, cu_extend_lens: &'a Tensor<M>) -> Self {
+        self.args.cu_extend_lens = cu_extend_lens.as_raw();
+        self
+    }
+
+    /// m, the tokens of an entry; 0 means 1.
+    pub fn ratio(mut self, ratio: usize) -> Self {
+        self.args.ratio = size(ratio);
+        self
+    }
+
+    /// \[R\] int32. row_lens - 1: each row's own position, or -1 for padding.
+    pub fn positions(mut self, positions: &'a mut TensorMut<M>) -> Self {
+        self.args.positions = positions.as_raw_mut();
+        self
+    }
+
+    /// \[R\] int32. req_to_token\[id, position\], or -1. A position past C is a fault.
+    pub fn slots(mut self, slots: &'a mut TensorMut<M>) -> Self {
+        self.args.slots = slots.as_raw_mut();
+        self
+    }
+
+    /// \[R\] int32. row_lens / m: the entries that each row sees.
+    pub fn entry_lens(mut self, entry_lens: &'a mut TensorMut<M>) -> Self {
+        self.args.entry_lens = entry_lens.as_raw_mut();
+        self
+    }
+
+    /// \[R\] int32. The entry that each row closes, or -1.
+    pub fn entry_ids(mut self, entry_ids: &'a mut TensorMut<M>) -> Self {
+        self.args.entry_ids = entry_ids.as_raw_mut();
+        self
+    }
+
+    /// \[R\] int32. The first position of the entry that each row closes, or -1.
+    pub fn entry_positions(mut self, entry_positions: &'a mut TensorMut<M>) -> Self {
+        self.args.entry_positions = entry_positions.as_raw_mut();
+        self
+    }
 }
 
 /// Gathers rows of several tensors in one launch: outputs\[i\]\[m\] =
@@ -1138,6 +1262,183 @@ impl<'a, M> GatherRows<'a, M> {
         builder.args.outputs = builder.outputs.as_ptr();
         builder.args.outputs_count = size(builder.outputs.len());
         builder
+    }
+}
+
+/// An RMS norm and then RoPE on each head, as asked, with one rounding. Faults name the row.
+#[must_use]
+pub struct NormRope<'a, M> {
+    args: sys::ixa_norm_rope_args,
+    _tensors: PhantomData<(&'a (), *mut M)>,
+}
+
+operator!(
+    NormRope,
+    ixa_norm_rope_args,
+    ixa_norm_rope,
+    ixa_norm_rope_workspace,
+    ixa_norm_rope_kernel
+);
+
+impl<'a, M> NormRope<'a, M> {
+    /// `input`: \[R, H, D\] float. Or \[R, D\].
+    ///
+    /// `out`: \[R, H, D\] float. Of input's shape and any float dtype. It may be input itself.
+    pub fn new(input: &'a Tensor<M>, out: &'a mut TensorMut<M>) -> Self {
+        let mut builder = Self { args: sized!(ixa_norm_rope_args), _tensors: PhantomData };
+        builder.args.eps = 1e-6;
+        builder.args.input = input.as_raw();
+        builder.args.out = out.as_raw_mut();
+        builder
+    }
+
+    /// As `new`, where `out` is also `input`.
+    pub fn in_place(out: &'a mut TensorMut<M>) -> Self {
+        let mut builder = Self { args: sized!(ixa_norm_rope_args), _tensors: PhantomData };
+        builder.args.eps = 1e-6;
+        builder.args.out = out.as_raw_mut();
+        builder.args.input = builder.args.out;
+        builder
+    }
+
+    /// \[D\] float. The norm's weight, which needs rms.
+    pub fn gamma(mut self, gamma: &'a Tensor<M>) -> Self {
+        self.args.gamma = gamma.as_raw();
+        self
+    }
+
+    /// Added to the mean square. Set it whenever rms is: 1e-6 is the default in Python and Rust.
+    /// C's is 0, with which a head of zeros gives NaN.
+    pub fn eps(mut self, eps: f64) -> Self {
+        self.args.eps = eps;
+        self
+    }
+
+    /// \[max_position, 2r\] float. r cosines, then r sines; without it there is no RoPE.
+    pub fn cos_sin(mut self, cos_sin: &'a Tensor<M>) -> Self {
+        self.args.cos_sin = cos_sin.as_raw();
+        self
+    }
+
+    /// \[R\] int. Rows of cos_sin; a negative one gives zeros.
+    pub fn positions(mut self, positions: &'a Tensor<M>) -> Self {
+        self.args.positions = positions.as_raw();
+        self
+    }
+
+    /// Divide each head by sqrt(mean(x^2) + eps), and multiply it by gamma.
+    pub fn rms(mut self, rms: bool) -> Self {
+        self.args.rms = rms.into();
+        self
+    }
+
+    /// The pairing, which cos_sin needs.
+    pub fn rope(mut self, rope: Rope) -> Self {
+        self.args.rope = rope as i32;
+        self
+    }
+
+    /// RoPE turns the last 2r dims rather than the first.
+    pub fn rope_last(mut self, rope_last: bool) -> Self {
+        self.args.rope_last = rope_last.into();
+        self
+    }
+
+    /// Negate the sines, which undoes RoPE.
+    pub fn inverse(mut self, inverse: bool) -> Self {
+        self.args.inverse = inverse.into();
+        self
+    }
+}
+
+/// Pools each group of m = ratio adjacent tokens into one entry.
+///
+/// A row whose position p closes a group, so that m divides p + 1, gets the group's entry. Any
+/// other row gets zeros. In each dim on its own, an entry is the sum over the group's tokens t
+/// of softmax_t(gate\[t\] + bias\[position of t mod m\]) \* value\[t\]. A missing gate or bias
+/// counts as 0.
+///
+/// A request's rows are adjacent, at consecutive positions. Its earlier tokens come from the
+/// states, which need no clearing. Position p of request b lies in row p mod state_rows of the
+/// page state_table\[b, p div state_span\]. Every read of a state comes before every write, and
+/// the last state_rows of each column's new tokens are saved.
+///
+/// To take tokens back, call again from an earlier position. For d of them, a ring needs
+/// state_rows >= m - 1 + d, and m more with overlap. An entry's bytes do not depend on how its
+/// tokens were split among calls. Faults name the row.
+#[must_use]
+pub struct Compress<'a, M> {
+    args: sys::ixa_compress_args,
+    _tensors: PhantomData<(&'a (), *mut M)>,
+}
+
+operator!(Compress, ixa_compress_args, ixa_compress, ixa_compress_workspace, ixa_compress_kernel);
+
+impl<'a, M> Compress<'a, M> {
+    /// `value`: \[T, width\] float. width is D, or 2D with overlap.
+    ///
+    /// `ratio`: m, the tokens in a group.
+    ///
+    /// `positions`: \[T\] int. Each row's position, below 2^30; negative is padding.
+    ///
+    /// `row_requests`: \[T\] int. Each row's row of state_table; negative is padding.
+    ///
+    /// `state_table`: \[B, columns\] int. Pages of the states, different in each of a request's
+    /// columns. A negative one saves nothing, and its tokens are left out of the softmax.
+    ///
+    /// `out`: \[T, D\] float. Of any float dtype.
+    ///
+    /// `value_state`: \[pages, state_rows, width\] float, as value. Updated in place.
+    pub fn new(
+        value: &'a Tensor<M>,
+        ratio: usize,
+        positions: &'a Tensor<M>,
+        row_requests: &'a Tensor<M>,
+        state_table: &'a Tensor<M>,
+        out: &'a mut TensorMut<M>,
+        value_state: &'a mut TensorMut<M>,
+    ) -> Self {
+        let mut builder = Self { args: sized!(ixa_compress_args), _tensors: PhantomData };
+        builder.args.value = value.as_raw();
+        builder.args.ratio = size(ratio);
+        builder.args.positions = positions.as_raw();
+        builder.args.row_requests = row_requests.as_raw();
+        builder.args.state_table = state_table.as_raw();
+        builder.args.out = out.as_raw_mut();
+        builder.args.value_state = value_state.as_raw_mut();
+        builder
+    }
+
+    /// \[T, width\] float.
+    pub fn gate(mut self, gate: &'a Tensor<M>) -> Self {
+        self.args.gate = gate.as_raw();
+        self
+    }
+
+    /// \[ratio, width\] float.
+    pub fn bias(mut self, bias: &'a Tensor<M>) -> Self {
+        self.args.bias = bias.as_raw();
+        self
+    }
+
+    /// The positions that a column covers. 0 means column 0 always: one ring for each request.
+    /// state_rows makes the states paged, and more than that gives a ring for each KV page.
+    pub fn state_span(mut self, state_span: usize) -> Self {
+        self.args.state_span = size(state_span);
+        self
+    }
+
+    /// The softmax has 2m terms: the last D dims of this group's tokens, and the first D of the
+    /// group before, if there is one.
+    pub fn overlap(mut self, overlap: bool) -> Self {
+        self.args.overlap = overlap.into();
+        self
+    }
+
+    /// \[pages, state_rows, width\] float, as gate. Updated in place. Goes with gate.
+    pub fn gate_state(mut self, gate_state: &'a mut TensorMut<M>) -> Self {
+        self.args.gate_state = gate_state.as_raw_mut();
+        self
     }
 }
 
@@ -1305,6 +1606,95 @@ impl<'a, M> MapIndices<'a, M> {
     /// \[R\] int. Each row's row of page_table, by default r; negative gives -1.
     pub fn row_requests(mut self, row_requests: &'a Tensor<M>) -> Self {
         self.args.row_requests = row_requests.as_raw();
+        self
+    }
+}
+
+/// Lists the positions of a window, or of selected blocks, for sparse_attention.
+///
+/// A row's list holds positions below L = row_lens\[r\], with no gaps, and then -1. With window
+/// = W it is the last W of them, ascending. With blocks it is the positions of each block, in
+/// the order of blocks, and then with tail the last L mod block_size. A list longer than k is
+/// cut, with a fault. Faults name the row.
+#[must_use]
+pub struct ExpandIndices<'a, M> {
+    args: sys::ixa_expand_indices_args,
+    _tensors: PhantomData<(&'a (), *mut M)>,
+}
+
+operator!(
+    ExpandIndices,
+    ixa_expand_indices_args,
+    ixa_expand_indices,
+    ixa_expand_indices_workspace,
+    ixa_expand_indices_kernel
+);
+
+impl<'a, M> ExpandIndices<'a, M> {
+    /// `row_lens`: \[R\] int. The positions that each row sees; negative counts as 0.
+    pub fn new(row_lens: &'a Tensor<M>) -> Self {
+        let mut builder = Self { args: sized!(ixa_expand_indices_args), _tensors: PhantomData };
+        builder.args.row_lens = row_lens.as_raw();
+        builder
+    }
+
+    /// The last positions to list. Either it or blocks is needed.
+    pub fn window(mut self, window: usize) -> Self {
+        self.args.window = size(window);
+        self
+    }
+
+    /// \[R, c\] int. Block j starts at position j \* block_size; negative is padding.
+    pub fn blocks(mut self, blocks: &'a Tensor<M>) -> Self {
+        self.args.blocks = blocks.as_raw();
+        self
+    }
+
+    /// The positions in a block, which blocks needs.
+    pub fn block_size(mut self, block_size: usize) -> Self {
+        self.args.block_size = size(block_size);
+        self
+    }
+
+    /// \[B, Wp\] int. The page of each P positions; a negative one gives slot -1.
+    pub fn page_table(mut self, page_table: &'a Tensor<M>) -> Self {
+        self.args.page_table = page_table.as_raw();
+        self
+    }
+
+    /// P, which page_table needs; 1 makes it a token table.
+    pub fn page_size(mut self, page_size: usize) -> Self {
+        self.args.page_size = size(page_size);
+        self
+    }
+
+    /// \[R\] int. Each row's row of page_table, by default r; negative gives slots of -1.
+    pub fn row_requests(mut self, row_requests: &'a Tensor<M>) -> Self {
+        self.args.row_requests = row_requests.as_raw();
+        self
+    }
+
+    /// Also list the block that is not yet whole, which blocks should then leave out.
+    pub fn tail(mut self, tail: bool) -> Self {
+        self.args.tail = tail.into();
+        self
+    }
+
+    /// \[R, k\] int32. The list, then -1.
+    pub fn indices(mut self, indices: &'a mut TensorMut<M>) -> Self {
+        self.args.indices = indices.as_raw_mut();
+        self
+    }
+
+    /// \[R, k\] int32. The list mapped as by map_indices, then -1.
+    pub fn slots(mut self, slots: &'a mut TensorMut<M>) -> Self {
+        self.args.slots = slots.as_raw_mut();
+        self
+    }
+
+    /// \[R\] int32. The length of the list.
+    pub fn selected_lens(mut self, selected_lens: &'a mut TensorMut<M>) -> Self {
+        self.args.selected_lens = selected_lens.as_raw_mut();
         self
     }
 }

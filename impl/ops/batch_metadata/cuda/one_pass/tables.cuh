@@ -157,12 +157,13 @@ __device__ __forceinline__ void write_whole_pages(const BatchMetadataParams& p, 
   if (rows.count == 0) return;
   const int begin = blockIdx.x * job.page_columns_each;
   const int end = min(begin + job.page_columns_each, static_cast<int>(p.page_table.columns));
-  const uint64_t id = fetched_id.value();
+  const int64_t id = fetched_id.value();
+  const bool admitted = p.admits(id, b, Faults{});  // The blocks that write vectors report it.
   const auto* slots =
       reinterpret_cast<const int32_t*>(p.req_to_token.data + id * p.req_to_token.row_stride);
   fill_units(
       p.page_table, rows, begin, end,
-      [&](uint64_t i) { return id < p.req_to_token.rows ? slots[i << job.page_shift] : -1; },
+      [&](uint64_t i) { return admitted ? slots[i << job.page_shift] : -1; },
       [&](int slot) { return max(slot >> job.page_shift, -1); });
 }
 

@@ -35,12 +35,6 @@ __device__ __forceinline__ int64_t selected_sum(const MetadataRequest& request, 
                  kSaturated);
 }
 
-__device__ __forceinline__ void set_sum(const OutVector<int32_t>& output, int64_t i, int64_t sum,
-                                        const Faults& faults) {
-  if (output && sum > kInt32Max) faults.report(Fault::kOverflow, 0);
-  output.set(i, static_cast<int32_t>(smaller(sum, kInt32Max)));
-}
-
 // Over some of the requests.
 struct Sums {
   int64_t rows = 0;
@@ -90,7 +84,7 @@ struct Tile {
 __device__ __forceinline__ void write_request(const BatchMetadataParams& p, int64_t b,
                                               const MetadataRequest& request, const Sums& before,
                                               const Faults& faults) {
-  set_sum(p.cu_cache_lens, b, before.cached, faults);
+  p.write_sum(p.cu_cache_lens, b, before.cached, faults);
   if (b < p.requests) return p.cache_lens.set(b, request.cache_len);
   p.cu_selected_lens.set(0, 0);
   if (p.has_rows && before.rows > p.rows) faults.report(Fault::kRows, 0);
@@ -104,11 +98,10 @@ __device__ __forceinline__ void write_row(const BatchMetadataParams& p, const Ti
   const Sums before = tile.before[owner];
   const int64_t b = first_request + owner;
   const int64_t j = row - before.rows;
-  p.row_lens.set(row, request.row_len(j));
-  p.selected_lens.set(row, min(request.row_len(j), p.k));
-  p.row_requests.set(row, b < p.requests ? static_cast<int32_t>(b) : -1);
-  set_sum(p.row_starts, row, b < p.requests ? before.cached : 0, faults);
-  set_sum(p.cu_selected_lens, row + 1, before.selected + selected_sum(request, j + 1, p.k), faults);
+  p.write_row(row, b < p.requests ? b : -1, request, j, faults);
+  p.write_sum(p.row_starts, row, b < p.requests ? before.cached : 0, faults);
+  p.write_sum(p.cu_selected_lens, row + 1, before.selected + selected_sum(request, j + 1, p.k),
+              faults);
 }
 
 __device__ __forceinline__ void write_vectors(const BatchMetadataParams& p, const VectorJob& job,

@@ -1,0 +1,122 @@
+// The last stage of a store: the runs of a team into codes and scales, in any quantised format.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "impl/cuda/rows/runs.cuh"
+#include "impl/cuda/rows/teams.cuh"
+#include "impl/formats/codec.h"
+
+namespace ixa::cuda {
+
+struct Encoder {
+  Format format;
+  ScaleFormat rounding;
+  bool fp8_instruction;  // Device::has_fp8_conversion(). Software gives the same codes.
+
+  // Stores the first `count` numbers of a run that starts at number `first` of the row `to`, and
+  // returns their scale. A null `to.scales` stores no scale. The whole team calls it, and a member
+  // with nothing to store passes a count of 0 or less. An aligned run is stored whole.
+  template <typename Team>
+  __device__ __forceinline__ float store_run(const float (&x)[Team::kCount], int first, int count,
+                                             OutStoredRow to) const {
+    const float scale = group_scale_of<Team>(x, count);
+    const int group = first >> group_shift(format);
+    if (count > 0 && to.scales != nullptr && group << group_shift(format) == first) {
+      if (Team::kAligned && format.scale == Scale::kF32) {
+        store(to.scales + 4 * group, scale);
+      } else {
+        store_scale(format.scale, to.scales, group, scale);
+      }
+      if (first == 0) clear_scale_padding(format, to.scales);
+    }
+    if (format.code == Code::kFp4) {
+      store_bytes<Team>(to.data + first / 2, fp4_codes<Team>(x, scale),
+                        first % 2 == 0 ? (count + 1) / 2 : 0);
+    } else {
+      store_bytes<Team>(to.data + first, fp8_codes(x, scale), count);
+    }
+    return scale;
+  }
+
+ private:
+  template <typename Team>
+  __device__ __forceinline__ float group_scale_of(const float (&x)[Team::kCount], int count) const {
+    if (format.scale == Scale::kNone) return 1;
+    float own = 0;
+#pragma unroll
+    for (int i = 0; i < Team::kCount; ++i) {
+      // NaN is the largest, as in magnitude_bits.
+      if (Team::kAligned || i < count)
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(own) : "f"(fabsf(x[i])));
+    }
+    uint32_t largest = count > 0 ? __float_as_uint(own) : 0;
+    const int members = ceil_div(format.group, Team::kCount);
+    if (Team::kModel && Team::size() == kWarp && members == kWarp) {
+      largest = __reduce_max_sync(kAllLanes, largest);
+    } else {
+      for_each_distance<Team>(min(members, Team::size()), [&](int distance) {
+        largest = max(largest, Team::across(distance, largest));
+      });
+    }
+    return choose_scale(format, largest, rounding);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ Packed<uint8_t, kCount> fp8_codes(const float (&x)[kCount],
+                                                               float scale) const {
+    const float inverse = 1 / scale;
+#if __CUDA_ARCH__ >= 890
+    if constexpr (kCount > 1) {
+      if (fp8_instruction) {
+        Packed<uint16_t, kCount / 2> pairs;
+#pragma unroll
+        for (int i = 0; i < kCount; i += 2) {
+          pairs.item[i / 2] = __nv_cvt_float2_to_fp8x2({x[i] * inverse, x[i + 1] * inverse},
+                                                       __NV_SATFINITE, __NV_E4M3);
+        }
+        return bits_as<Packed<uint8_t, kCount>>(pairs);
+      }
+    }
+#endif
+    Packed<uint8_t, kCount> codes;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) codes.item[i] = to_fp8(__fmul_rn(x[i], inverse));
+    return codes;
+  }
+
+  template <typename Team>
+  __device__ __forceinline__ Packed<uint8_t, (Team::kCount + 1) / 2> fp4_codes(
+      const float (&x)[Team::kCount], float scale) const {
+    uint32_t codes[Team::kCount];
+    const auto round_all = [&](Scale type) {
+#pragma unroll
+      for (int i = 0; i < Team::kCount; ++i)
+        codes[i] = to_fp4(unscaled({.scale = type}, x[i], scale));
+    };
+    format.scale == Scale::kFp8 ? round_all(Scale::kFp8) : round_all(Scale::kE8m0);
+    Packed<uint8_t, (Team::kCount + 1) / 2> pairs;
+    if constexpr (Team::kCount == 1) {
+      pairs.item[0] = codes[0] | Team::across(1, codes[0]) << 4;
+    } else {
+#pragma unroll
+      for (int i = 0; i < Team::kCount; i += 2) pairs.item[i / 2] = codes[i] | codes[i + 1] << 4;
+    }
+    return pairs;
+  }
+
+  template <typename Team, int kBytes>
+  __device__ __forceinline__ static void store_bytes(std::byte* to, Packed<uint8_t, kBytes> bytes,
+                                                     int count) {
+    if constexpr (Team::kAligned) {
+      if (count > 0) store(to, bytes);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kBytes; ++i) {
+        if (i < count) store(to + i, bytes.item[i]);
+      }
+    }
+  }
+};
+
+}  // namespace ixa::cuda

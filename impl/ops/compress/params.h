@@ -1,0 +1,114 @@
+#pragma once
+
+#include "impl/core/views.h"
+#include "impl/ops/dispatch.h"
+
+namespace ixa {
+
+struct GroupToken {
+  int64_t request = -1;
+  int64_t position = -1;
+
+  IXA_INLINE bool operator==(const GroupToken& other) const {
+    return request == other.request && position == other.position;
+  }
+};
+
+template <typename Byte>
+struct TokenRowsOf {
+  Byte* value = nullptr;
+  Byte* gate = nullptr;
+};
+
+// An entry is a softmax over terms(), in the order of their positions.
+struct CompressParams {
+  static constexpr Tier kTopCpuTier = Tier::kAvx512;
+  static constexpr int kMaxRatio = 65536;
+
+  int64_t tokens = 0;  // T
+  int dim = 0;         // D
+  Divisor ratio;       // m
+  bool overlap = false;
+  Rows value;
+  Rows gate;
+  Rows bias;
+  IntVector positions;
+  IntVector row_requests;
+  IntTable state_table;
+  Divisor state_span;  // kMaxContext where column 0 serves every position.
+  Divisor state_rows;  // S
+  int64_t state_pages = 0;
+
+  OutRows out;
+  OutRows value_state;
+  OutRows gate_state;  // Present with `gate`.
+
+  bool empty() const { return tokens == 0; }
+  IXA_INLINE int width() const { return overlap ? 2 * dim : dim; }
+  IXA_INLINE int terms() const { return static_cast<int>(ratio.value) * (overlap ? 2 : 1); }
+
+  // As the caller gave it. Rows outside the call have a position of -1.
+  IXA_INLINE GroupToken token_at(int64_t row) const {
+    if (row < 0 || row >= tokens) return {};
+    const FetchedInt fetched[] = {row_requests.fetch(row), positions.fetch(row)};
+    return {fetched[0].value(), fetched[1].value()};
+  }
+
+  // Whether the row is neither padding nor a fault. Only such a token may go to the rules below.
+  IXA_INLINE bool admits(GroupToken token, int64_t row, const Faults& faults) const {
+    return token.position >= 0 &&
+           faults.in_range(token.request, state_table.rows, Fault::kRequest, row) &&
+           faults.in_range(token.position, kMaxContext, Fault::kPosition, row);
+  }
+
+  IXA_INLINE bool closes_group(GroupToken token) const {
+    return ratio.remainder(token.position + 1) == 0;
+  }
+
+  // Where the states hold a token, or nulls. Faults name `row`.
+  IXA_INLINE TokenRowsOf<std::byte> in_states(GroupToken token, int64_t row,
+                                              const Faults& faults) const {
+    const int64_t column = state_span.quotient(token.position);
+    if (!faults.in_range(column, state_table.columns, Fault::kPosition, row)) return {};
+    const int64_t page = state_table.row(token.request)[column];
+    if (!faults.in_range(page, state_pages, Fault::kPage, row)) return {};
+    const int64_t within = state_rows.remainder(token.position);
+    return {value_state.row(page, within), gate ? gate_state.row(page, within) : nullptr};
+  }
+
+  // Where a row's token is saved, or nulls. A later token of its column may take its place.
+  IXA_INLINE TokenRowsOf<std::byte> save_target(int64_t row, const Faults& faults) const {
+    const GroupToken token = token_at(row);
+    const GroupToken later = token_at(row + state_rows.value);
+    if (!admits(token, row, faults)) return {};
+    const bool replaced =
+        later == GroupToken{token.request, token.position + state_rows.value} &&
+        state_span.quotient(later.position) == state_span.quotient(token.position);
+    return replaced ? TokenRowsOf<std::byte>{} : in_states(token, row, faults);
+  }
+
+  // Term `i` of an entry is the token this many positions before the one that closes it.
+  IXA_INLINE int distance(int i) const { return terms() - 1 - i; }
+  // The first of the D columns that term `i` reads, and its row of `bias`.
+  IXA_INLINE int first_column(int i) const { return i >= ratio.value ? dim : 0; }
+  IXA_INLINE int bias_row(int i) const {
+    return i >= ratio.value ? i - static_cast<int>(ratio.value) : i;
+  }
+
+  // The rows of term `i` of the entry that `closer` closes, or nulls if it is left out. `earlier`
+  // is token_at(row - distance(i)).
+  IXA_INLINE TokenRowsOf<const std::byte> term(int64_t row, GroupToken closer, int i,
+                                               GroupToken earlier, const Faults& faults) const {
+    const GroupToken wanted = {closer.request, closer.position - distance(i)};
+    if (wanted.position < 0) return {};
+    if (earlier == wanted) {
+      return {value.row(row - distance(i)), gate ? gate.row(row - distance(i)) : nullptr};
+    }
+    const TokenRowsOf<std::byte> saved = in_states(wanted, row, faults);
+    return {saved.value, saved.gate};
+  }
+};
+
+IXA_DECLARE_KERNELS(compress, CompressParams)
+
+}  // namespace ixa
