@@ -15,10 +15,12 @@ from pathlib import Path
 
 RECORDED_WITH = "sglang 1.0.1, sgl-flash-mla 1.0.0, vllm 0.35.0, flashinfer-python 0.7.8 and cuDNN frontend 1.35.1"
 _NUMBERS = {"heads": 16, "index_heads": 64, "k": 2048, "width": 0, "window": 0}
-_NUMBERS |= {"page": 64, "d": 128, "live": 0}
+_NUMBERS |= {"page": 64, "d": 128, "live": 0, "ratio": 4}
 _TAGS = {"bf16", "fp8", "fp32", "mxfp4", "v41", "no_rope", "misaligned", "after_index_keys"}
 _TAGS |= {"uniform", "clustered", "two_values", "zeros", "ascending", "peaked", "real"}
 _TAGS |= {"log_uniform", "even", "alternating", "invariant", "sm_80"}
+CACHE_FORMAT_TAGS = {"fp8_planes", "mxfp8", "nvfp4"}
+_TAGS |= CACHE_FORMAT_TAGS
 _METADATA_TAGS = {"token_table", "verify", "extend", "trim"}
 
 
@@ -40,6 +42,8 @@ class Case:
     """Of a head in dense attention."""
     live: int
     """The requests that are not padding, if not all."""
+    ratio: int
+    """The tokens of an entry."""
     tags: frozenset[str]
     targets: dict[str, str] = field(default_factory=dict, compare=False)
 

@@ -22,6 +22,7 @@ _ROTATED_BYTES = 340e6  # Several times the H100's L2, so that no call finds its
 # A prime. Drawing is slow on a CPU, so larger tensors repeat this many numbers.
 _MOST_CPU_DRAWS = 2_097_169
 _MOST_COPIES = 256
+_SMALL_CALL_FACTOR = 32
 _TOKENS_PER_FILL = 1 << 18
 _SHORTEST_LOG_UNIFORM = 1024
 _FLOAT_CACHES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -37,10 +38,14 @@ class Data:
         self._selection = selection
         self._pools: dict[tuple[object, ...], Tensor] = {}
 
-    def copies(self, bytes_read: float) -> int:
-        """How many caches the calls take turns over, when each reads this much of one."""
+    def copies(self, bytes_read: float, small: bool = False) -> int:
+        """How many caches the calls take turns over, when each reads this much of one.
+
+        A `small` call is cheap to prepare, and needs many more turns to leave L2.
+        """
         wanted = -int(-_ROTATED_BYTES // bytes_read)
-        return min(wanted, _MOST_COPIES) if self.device.type == "cuda" else 1
+        most = _MOST_COPIES * (_SMALL_CALL_FACTOR if small else 1)
+        return min(wanted, most) if self.device.type == "cuda" else 1
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         count = math.prod(shape)

@@ -22,6 +22,11 @@ BUILDERS: dict[str, Callable[[Case, Data], list[Arguments]]] = {
     "batch_metadata": rows.batch_metadata,
     "gather_rows": rows.gather_rows,
     "index_key": rows.index_key,
+    "norm_rope": rows.norm_rope,
+    "compress": rows.compress,
+    "expand_indices": rows.expand_indices,
+    "kv_store": rows.kv_rows,
+    "kv_load": rows.kv_rows,
 }
 
 # The cases that are not named for the one operator that they call.

@@ -21,6 +21,12 @@ SMALL_CASES = [
     "batch_metadata 2x4x2048 extend trim",
     "gather_rows 3x1",
     "index_key 1x70",
+    "norm_rope 2x3 heads=2",
+    "compress 2x5",
+    "expand_indices 2x1 window=16",
+    "expand_indices 2x3 k=8",
+    "kv_store 3x1 nvfp4",
+    "kv_load 1x70 fp8",
 ]
 
 
