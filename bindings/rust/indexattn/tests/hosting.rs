@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::Arc;
 use std::thread;
 
-use indexattn::operators::{CacheFormat, IndexFormat, IndexKey, SparseAttention, Tier, Topk};
+use indexattn::operators::{
+    CacheFormat, IndexFormat, IndexKey, NormRope, SparseAttention, Tier, Topk,
+};
 use indexattn::{index_page_bytes, kv_row_bytes};
 use indexattn::{sys, Buffer, Context, Device, ErrorKind, FaultKind, Faults, Options, RawLaunch};
 use indexattn::{Error, OwnedBuffer, OwnedStream, Result, Stream, Tensor, TensorMut};
@@ -214,5 +216,14 @@ fn attention_gives_lse_alone() -> Result<()> {
             .lse(&mut TensorMut::new(&mut lse, &[1, 1])?),
     )?;
     assert!((lse[0] - 2f32.ln()).abs() < 1e-6);
+    Ok(())
+}
+
+#[test]
+fn a_head_is_normed_in_place() -> Result<()> {
+    let mut head = [2f32, -2.0, 2.0, 2.0];
+    let mut view = TensorMut::new(&mut head, &[1, 4])?;
+    Context::cpu()?.run(NormRope::in_place(&mut view).rms(true).eps(0.0))?;
+    assert_eq!(head, [1.0, -1.0, 1.0, 1.0]);
     Ok(())
 }
