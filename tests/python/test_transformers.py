@@ -3,7 +3,16 @@
 import copy
 
 import pytest
-from tiny_models import IN_EVERY_RELEASE, TOKENS, K, cache_of, prompts, tiny_model, transformers
+from tiny_models import (
+    IN_EVERY_RELEASE,
+    TOKENS,
+    K,
+    cache_of,
+    prompts,
+    tiny_model,
+    transformers,
+    typical_error,
+)
 from torch_reference import relative_error, torch
 
 from indexattn.integrations.transformers import Projections, patch, releases, unpatch
@@ -94,8 +103,7 @@ def test_fp8_caches_are_smaller_and_close(models, fp8_index, fp8_cache):
     ours, theirs = (
         m(ids, output_hidden_states=True).hidden_states[1][:, K:] for m in (patched, plain)
     )
-    # Of the median token, since rounding flips a pick for some.
-    assert ((ours - theirs).norm(dim=2) / theirs.norm(dim=2)).median() < 0.1
+    assert typical_error(ours, theirs) < 0.1
 
 
 def test_what_it_cannot_serve_is_refused_by_name_with_the_releases(models):

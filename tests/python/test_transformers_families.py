@@ -3,7 +3,17 @@
 import copy
 
 import pytest
-from tiny_models import FAMILIES, TOKENS, cache_of, prompts, tiny_model, transformers
+from tiny_models import (
+    FAMILIES,
+    TOKENS,
+    WITH_LATENT_ROWS,
+    cache_of,
+    first_with_an_indexer,
+    prompts,
+    tiny_model,
+    transformers,
+    typical_error,
+)
 from torch_reference import relative_error, torch
 
 from indexattn.integrations.transformers import attention, patch, unpatch
@@ -25,15 +35,14 @@ def models(family, torch_device):
     return model, patch(copy.deepcopy(model))
 
 
+def streams_of(cache):
+    return [stream for layer in cache.layers for stream in getattr(layer, "streams", {}).values()]
+
+
 def left_padded(family):
     """transformers counts MiniMax-M3's blocks from the padding, so there it is whole blocks."""
     pads = (0, 16, 36) if family == "minimax_m3_vl" else (0, 17, 37)
     return prompts(*((pad, TOKENS) for pad in pads))
-
-
-def typical_error(actual, expected):
-    """Of the median token, since rounding flips a pick for some."""
-    return ((actual - expected).norm(dim=2) / expected.norm(dim=2)).median()
 
 
 @pytest.mark.parametrize(
@@ -62,7 +71,7 @@ def test_logits_agree_across_chunks_and_padding(models, monkeypatch):
     assert relative_error(patched[mask == 1], plain[mask == 1]) < 1e-5
     assert patched.isfinite().all()
     cache, pieces = None, []
-    for start, end in ((0, 1), (1, 14), (14, 15), (15, 31), (31, TOKENS)):
+    for start, end in ((0, 2), (2, 14), (14, 15), (15, 31), (31, TOKENS)):
         result = models[1](ids[:, start:end], attention_mask=mask[:, :end], past_key_values=cache)
         cache = cache_of(result)
         pieces.append(result.logits)
@@ -78,8 +87,25 @@ def test_narrow_floats(models, device, form):
         expected = models[0](ids, output_hidden_states=True).hidden_states[2]
         cache = cache_of(models[1](ids[:, :30]))
         result = models[1](ids[:, 30:], past_key_values=cache, output_hidden_states=True)
-    actual, expected = (x.flatten(2).float() for x in (result.hidden_states[2], expected[:, 30:]))
-    assert typical_error(actual, expected) < 0.05
+    assert typical_error(result.hidden_states[2], expected[:, 30:]) < 0.05
+
+
+@pytest.mark.parametrize("option", ["fp8_index", "fp8_cache"])
+def test_fp8_options_shrink_the_cache_and_stay_close(family, models, option):
+    if option == "fp8_cache" and family not in (*WITH_LATENT_ROWS, "deepseek_v4"):
+        with pytest.raises(ValueError, match="has no fp8_cache"):
+            patch(models[0], fp8_cache=True)
+        return
+    ids, mask = left_padded(family)
+    results, outputs = [], []
+    for model in (models[1], patch(models[0], **{option: True})):
+        cache = cache_of(model(ids[:, :30], attention_mask=mask[:, :30]))
+        with first_with_an_indexer(model).register_forward_hook(lambda *c: outputs.append(c[2][0])):
+            model(ids[:, 30:], attention_mask=mask, past_key_values=cache)
+        results.append(sum(stream.rows.nbytes for stream in streams_of(cache)))
+    (exact, rounded), (float_bytes, fp8_bytes) = outputs, results
+    assert typical_error(rounded[:2], exact[:2]) < 0.1
+    assert fp8_bytes < float_bytes
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -103,8 +129,7 @@ def test_an_offloaded_cache(family, models, device, options):
     cache = transformers.DynamicCache(config=models[1].config, offloading=True)
     expected = models[0].generate(ids, **options)
     assert torch.equal(models[1].generate(ids, past_key_values=cache, **options), expected)
-    streams = [s for layer in cache.layers for s in getattr(layer, "streams", {}).values()]
-    assert {stream.rows.device.type for stream in streams} == {"cpu"}
+    assert {stream.rows.device.type for stream in streams_of(cache)} == {"cpu"}
     assert torch.equal(
         models[1].generate(ids, cache_implementation="offloaded", **options), expected
     )

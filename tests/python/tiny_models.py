@@ -1,5 +1,7 @@
 """Seeded models of every family that `patch` serves, with rows far longer than their selections."""
 
+import copy
+
 import pytest
 from torch_reference import torch
 
@@ -33,6 +35,25 @@ LATENT = {
     "v_head_dim": 12,
 }
 SHARING = {"indexer_types": ["full", "shared", "full"]}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+HALF_TURNED = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+QWEN = {
+    **GROUPED,
+    "layer_types": ["linear_attention", INDEXED, INDEXED],
+    "rope_parameters": HALF_TURNED,
+    "indexer_n_heads": 32,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": K,
+    "indexer_compress_ratio": 4,
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    **{f"linear_{name}_head_dim": 8 for name in ("key", "value")},
+    **{f"linear_num_{name}_heads": 2 for name in ("key", "value")},
+}
+EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {**QWEN, **EXPERTS, "num_experts": 2, "shared_expert_intermediate_size": 16}
+V4_KINDS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 
 # The type of each family's text config, and its sizes.
@@ -65,11 +86,70 @@ FAMILIES = {
             "indexer_types": ["full", "full", "full", "shared"],
         },
     ),
+    "hy_v4": ("hy_v4", {**LATENT, **SHARING}),
+    "glm5_next": (
+        "glm5_next_text",
+        {
+            **LATENT,
+            "num_hidden_layers": 4,
+            "mlp_layer_types": ["dense"] * 4,
+            "layer_types": ["linear_attention", INDEXED, INDEXED, INDEXED],
+            "indexer_types": ["full", "full", "shared", "full"],
+            "qk_rope_head_dim": 0,
+            "index_kpool": 4,
+            "linear_head_dim": 8,
+            "linear_num_heads": 2,
+            "hc_sinkhorn_iters": 2,
+        },
+    ),
+    "deepseek_v4": (
+        "deepseek_v4",
+        {
+            **INDEXER,
+            **EXPERTS,
+            "layer_types": V4_KINDS,
+            "compress_rates": dict(zip(V4_KINDS[1:], (4, 8), strict=True)),
+            "index_topk": K // 4,
+            "sliding_window": 6,
+            "head_dim": 128,
+            "partial_rotary_factor": 1 / 8,
+            "q_lora_rank": 32,
+            "o_groups": 2,
+            "o_lora_rank": 16,
+            "mlp_layer_types": ["moe"] * 3,
+            "n_routed_experts": 2,
+            "hc_sinkhorn_iters": 2,
+        },
+    ),
+    "minimax_m3_vl": (
+        "minimax_m3_vl_text",
+        {
+            **GROUPED,
+            "layer_types": ["full_attention", INDEXED, INDEXED],
+            "mlp_layer_types": ["dense"] * 3,
+            "dense_intermediate_size": 64,
+            "rope_parameters": HALF_TURNED,
+            "index_n_heads": 2,
+            "index_head_dim": 32,
+            "index_block_size": 4,
+            "index_topk_blocks": K // 4,
+        },
+    ),
+    "qwen4": ("qwen4_text", {**QWEN, "intermediate_size": 64}),
+    "qwen4_moe": ("qwen4_moe_text", QWEN_EXPERTS),
+    "qwen4_exp": ("qwen4_exp_text", QWEN_EXPERTS),
 }
+WITH_LATENT_ROWS = [name for name, (_, sizes) in FAMILIES.items() if "kv_lora_rank" in sizes]
 IN_EVERY_RELEASE = ("deepseek_v32", "glm_moe_dsa")
 # These generate only from a model that also has a vision tower.
 VISION_SIZES = {
     "mistral_large4": {**VISION, "model_type": "pixtral", "num_attention_heads": 2, "head_dim": 8},
+    "glm5_next": {
+        **VISION,
+        "num_heads": 2,
+        "out_hidden_size": 48,
+        "projection_intermediate_size": 8,
+    },
 }
 
 
@@ -78,7 +158,8 @@ def tiny_model(family, **changes):
     if family not in IN_EVERY_RELEASE and releases.FOUND < releases.NEWEST:
         pytest.skip(f"{family} needs a later transformers")
     text_type, sizes = FAMILIES[family]
-    config = transformers.AutoConfig.for_model(text_type, **{**COMMON, **sizes, **changes})
+    sizes = copy.deepcopy({**COMMON, **sizes, **changes})
+    config = transformers.AutoConfig.for_model(text_type, **sizes)
     maker = transformers.AutoModelForCausalLM
     if family in VISION_SIZES:
         vision = dict(VISION_SIZES[family])
@@ -94,6 +175,11 @@ def tiny_model(family, **changes):
     return model
 
 
+def first_with_an_indexer(model):
+    layers = (getattr(layer, "self_attn", None) for layer in model.get_decoder().layers)
+    return next(layer for layer in layers if "indexer" in repr(layer).lower())
+
+
 def prompts(*spans):
     """Token ids and their mask, which is 1 over each request's span."""
     columns = torch.arange(TOKENS)
@@ -103,3 +189,9 @@ def prompts(*spans):
 
 def cache_of(result):
     return next(value for value in result.values() if isinstance(value, transformers.Cache))
+
+
+def typical_error(actual, expected):
+    """Of the median token, since rounding flips a pick for some."""
+    actual, expected = (x.flatten(2).float() for x in (actual, expected))
+    return ((actual - expected).norm(dim=2) / expected.norm(dim=2)).median()

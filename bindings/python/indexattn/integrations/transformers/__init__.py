@@ -1,8 +1,10 @@
 """Runs transformers' models that have an indexer on indexattn, with compact caches."""
 
-from typing import Any
+from typing import Any, get_args
 
 from transformers import PreTrainedModel
+
+from indexattn import PrefillPath
 
 from .attention import SparseForward
 from .cache import Options
@@ -37,7 +39,13 @@ def _family_of(module: Any) -> type[Layer] | None:
     return family
 
 
-def patch(model: Any, *, fp8_index: bool = False, fp8_cache: bool = False) -> Any:
+def patch(
+    model: Any,
+    *,
+    fp8_index: bool = False,
+    fp8_cache: bool = False,
+    prefill: PrefillPath | None = None,
+) -> Any:
     """Makes a model, or one attention module, attend through indexattn. Returns it.
 
     Weights and their names are untouched. A patched model serves inference only.
@@ -45,9 +53,14 @@ def patch(model: Any, *, fp8_index: bool = False, fp8_cache: bool = False) -> An
     Args:
         model: A module that is or holds the attention of a family in docs/integrations.md.
         fp8_index: Quantise the indexer's queries and keys, as the models were trained.
-        fp8_cache: Keep latents in fp8: 656 bytes a token at DeepSeek-V3.2's sizes.
+        fp8_cache: Keep latents in fp8: 656 bytes a token in DeepSeek-V3.2, and 584 a row in V4.
+        prefill: The path over latent rows for every prefill, in place of prefill_path's choice.
     """
-    options, forwards = Options(bool(fp8_index), bool(fp8_cache)), {}
+    if prefill not in (None, *get_args(PrefillPath)):
+        raise ValueError(f"patch: prefill must be one of {get_args(PrefillPath)}, got {prefill!r}")
+    if prefill == "widened" and not fp8_cache:
+        raise ValueError("patch: prefill='widened' needs fp8_cache, as floats are never widened")
+    options, forwards = Options(bool(fp8_index), bool(fp8_cache), prefill), {}
     for module in model.modules():
         if family := _family_of(module):
             forwards[module] = SparseForward(module, family, options)

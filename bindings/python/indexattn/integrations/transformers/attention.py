@@ -7,13 +7,15 @@ from torch import Tensor
 
 from .arguments import Signature
 from .cache import Memory, Options, past_length
-from .layer import Layer
+from .layer import Layer, joined
 from .masks import Call, KeyRanges, layer_ranges
 from .releases import INDEXED_LAYER, refuse
 from .step import Step
 
-# Queries are 1152 bytes a head once folded, so a long prompt is attended a chunk at a time.
-_ROWS_PER_CHUNK = 2048
+# A long prompt is attended a chunk at a time, since its queries are large: about 1 KiB for each
+# head, and up to 16 KiB for each row in the indexer.
+_HEADS_PER_CHUNK = 2**18
+_ROWS_PER_CHUNK = 8192
 
 
 class _NoGradient(torch.autograd.Function):
@@ -43,8 +45,8 @@ class SparseForward:
         with torch.no_grad():
             step = self._step(arguments)
             layer = self.family(attention, arguments, step)
-            firsts = range(0, len(step.rows), _ROWS_PER_CHUNK)
-            output = torch.cat([layer.attend(slice(r, r + _ROWS_PER_CHUNK)) for r in firsts])
+            chunks = step.chunks(min(_ROWS_PER_CHUNK, _HEADS_PER_CHUNK // layer.heads))
+            output = joined([layer.attend(chunk) for chunk in chunks])
             output = output.unflatten(0, hidden_states.shape[:2])
             step.memory.commit()
         if torch.is_grad_enabled():
@@ -55,7 +57,7 @@ class SparseForward:
         cache, mask = self.signature.cache(arguments), arguments.get("attention_mask")
         layer_index = self.attention.layer_idx
         if isinstance(mask, dict):  # DeepSeek-V4's layers are given all the masks.
-            mask = mask.get(INDEXED_LAYER, mask)
+            mask = mask.get(INDEXED_LAYER, mask.get(self.family.counts_name, mask))
         if isinstance(mask, KeyRanges):
             past = mask.past
         elif arguments.get("cu_seq_lens_q") is not None:

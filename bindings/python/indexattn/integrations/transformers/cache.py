@@ -5,12 +5,14 @@ way that changes from release to release, and this one needs only the methods th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from indexattn import PrefillPath
 
 from .masks import Call
 from .releases import refuse
@@ -18,10 +20,11 @@ from .releases import refuse
 
 @dataclass(frozen=True)
 class Options:
-    """patch's options, which decide the layout of the cache."""
+    """patch's options. Two are equal if they lay out the cache alike."""
 
     fp8_index: bool
     fp8_cache: bool
+    prefill: PrefillPath | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -185,15 +188,15 @@ class Memory:
         self.streams[name] = Stream(rows, keep)
         return rows
 
-    def put_entries(self, name: str, rows: Tensor, ids: Tensor, ratio: int) -> Tensor:
-        """Stores rows [B * S, ...] as the entries `ids`. Returns all entries, as [B, n, ...].
+    def put_entries(self, name: str, rows: Tensor, ids: Tensor, width: int) -> Tensor:
+        """Stores rows [B * S, ...] as the entries `ids`. Returns all entries, as [B, width, ...].
 
-        The last of a request's n is spare: it takes the rows whose id is -1.
+        The last of a request's is spare: it takes the rows whose id is -1.
         """
         held, batch = self._held(name), self.call.batch
-        entries = rows.new_zeros((batch, self.call.columns // ratio + 1, *rows.shape[1:]))
+        entries = rows.new_zeros((batch, width, *rows.shape[1:]))
         if held is not None:
-            entries[:, : held.shape[1]] = held[:, : entries.shape[1]]
+            entries[:, : held.shape[1]] = held[:, :width]
         requests = torch.arange(batch, device=rows.device)[:, None]
         entries[requests, ids.view(batch, -1)] = rows.unflatten(0, (batch, -1))
         self.streams[name] = Stream(entries, entries=True)

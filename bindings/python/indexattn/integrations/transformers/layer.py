@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .cache import Options
 from .releases import INDEXED_LAYER, NEWEST, PACKING_ARGUMENT, Release
-from .step import Step
+from .step import Chunk, Step
 
 
 class Layer(ABC):
@@ -23,7 +23,10 @@ class Layer(ABC):
     """Those that stay transformers' own."""
     arguments: ClassVar[tuple[str, ...]] = ()
     """The arguments that it reads, beyond those of every family."""
+    counts_name: ClassVar[str] = INDEXED_LAYER
+    """The key of the token counts, if the stock decoder hands a layer all of its masks."""
     packing_argument: ClassVar[str] = PACKING_ARGUMENT
+    serves_fp8_cache: ClassVar[bool] = False
     serves_packing: ClassVar[bool] = False
     positions_skip_padding: ClassVar[bool] = False
     """Whether the decoder's default position_ids count from each request's first token."""
@@ -34,16 +37,28 @@ class Layer(ABC):
     @classmethod
     def check(cls, attention: Any, options: Options) -> None:
         """Refuses sizes or options that are not served."""
-        if options.fp8_cache:
-            raise ValueError(f"patch: {type(attention).__name__} has no fp8_cache")
+        name = type(attention).__name__
+        if options.fp8_cache and not cls.serves_fp8_cache:
+            raise ValueError(f"patch: {name} has no fp8_cache, as its keys and values are separate")
+        if options.prefill not in (None, "direct"):
+            raise ValueError(f"patch: {name} has no {options.prefill} prefill, only a direct one")
+
+    @property
+    def heads(self) -> int:
+        return int(self.attention.config.num_attention_heads)
 
     @abstractmethod
-    def attend(self, rows: slice) -> Tensor:
-        """The module's output [R, hidden] for a slice of the rows. Slices come in order."""
+    def attend(self, chunk: Chunk) -> Tensor:
+        """The module's output [R, hidden] for a chunk of the rows. Chunks come in order."""
 
     def other_results(self) -> tuple[Tensor | None, ...]:
         """What the module returns after its output, beginning with the attention matrix."""
         return (None,)
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """torch.cat, which would copy a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def angles(position_embeddings: tuple[Tensor, Tensor], batch: int) -> Tensor:

@@ -1,5 +1,7 @@
-"""One layer's call, as flat rows: where each token is, and the steps that all families share."""
+"""One layer's call, as flat rows: where each token is, and how its rows are cut into chunks."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +12,16 @@ import indexattn
 from .cache import Memory
 from .masks import KeyRanges
 
-_SCALE_BYTES = 4
+
+@dataclass(frozen=True)
+class Chunk:
+    """The same run of new tokens in each of some adjacent requests."""
+
+    rows: slice
+    requests: slice
+    tokens: int
+    columns: int
+    """Those of each request, up to the run's end."""
 
 
 class Step:
@@ -21,70 +32,72 @@ class Step:
 
     def __init__(self, ranges: KeyRanges, memory: Memory) -> None:
         self.memory, self.call, self.options = memory, memory.call, memory.options
-        self.rows = torch.arange(self.call.batch * self.call.new, device=self.call.device)
+        self._ranges = ranges
+        self.rows = self.numbers(self.call.batch * self.call.new)
         self.requests = self.rows // self.call.new
         self.starts = ranges.starts.flatten()
         self.lens = (ranges.ends - ranges.starts).flatten()
+
+    def numbers(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.call.device)
 
     def integers(self, *shape: int) -> Tensor:
         """Room for an operator's integer output."""
         return torch.empty(shape, dtype=torch.int32, device=self.call.device)
 
-    def slots(self, rows: slice, columns: Tensor) -> Tensor:
-        """The slots of columns [R, k] in a stream of every token, where a request is one page."""
-        slots: Tensor = indexattn.map_indices(
+    def chunks(self, most_rows: int) -> list[Chunk]:
+        batch, new = self.call.batch, self.call.new
+        together, chunks = max(most_rows // new, 1), []
+        for first in range(0, batch, together):
+            requests = slice(first, min(first + together, batch))
+            for start in range(0, new, most_rows):
+                end = min(start + most_rows, new)
+                rows = slice(first * new + start, (requests.stop - 1) * new + end)
+                chunks.append(Chunk(rows, requests, end - start, self.call.past + end))
+        return chunks
+
+    def slots(self, chunk: Chunk, columns: Tensor, size: int) -> Tensor:
+        """The slots of columns [R, k], in `size` rows that the chunk's requests share equally."""
+        requests = chunk.requests.stop - chunk.requests.start
+        if requests == 1:
+            return columns
+        return indexattn.map_indices(
             columns,
-            page_table=self.rows[: self.call.batch, None],
-            page_size=self.call.columns,
-            row_requests=self.requests[rows],
+            page_table=self.rows[:requests, None],
+            page_size=size // requests,
+            row_requests=self.requests[: len(columns)],
+        )
+
+    # The rest assume that a request holds one sequence.
+
+    def last_positions(self, count: int) -> Tensor:
+        """[B, count]: the positions of the last columns, or -1 for padding."""
+        columns = self.numbers(count) + (self.call.columns - count)
+        start, end = self._ranges.starts[:, :1], self._ranges.ends[:, -1:]
+        return (columns - start).masked_fill_((columns < start) | (columns >= end), -1)
+
+    @cached_property
+    def token_lens(self) -> Tensor:
+        """As lens, but 0 for padding on either side."""
+        return self.last_positions(self.call.new).flatten() + 1
+
+    @cached_property
+    def column_table(self) -> Tensor:
+        """[B, T]: the column of each position."""
+        return self._ranges.starts[:, :1] + self.numbers(self.call.columns)
+
+    def slot_table(self, held: int) -> Tensor:
+        """[B, T]: the slot of each position, in a stream that holds the last `held` columns."""
+        firsts = self.rows[: self.call.batch, None] * held - (self.call.columns - held)
+        return self.column_table + firsts
+
+    def expand(self, rows: slice, table: Tensor, width: int, lists: int = 1, **what: Any) -> Tensor:
+        """expand_indices through one of those tables, with `lists` adjacent lists for each row."""
+        lens, requests = self.token_lens[rows], self.requests[rows]
+        if lists > 1:
+            lens, requests = lens.repeat_interleave(lists), requests.repeat_interleave(lists)
+        slots = self.integers(len(lens), min(width, self.call.columns))
+        indexattn.expand_indices(
+            lens, page_table=table, page_size=1, row_requests=requests, slots=slots, **what
         )
         return slots
-
-
-class Index:
-    """A layer's index keys, one for each token, and the selection among them."""
-
-    def __init__(self, step: Step, inputs: dict[str, Any]) -> None:
-        """Stores the new keys. `inputs` are index_key's, with a row for each token."""
-        self.step = step
-        tokens, dim = inputs["key"].shape
-        self.fp8 = step.options.fp8_index
-        self.hadamard = self.fp8 and dim & (dim - 1) == 0
-        self.scales = None
-        if self.fp8:
-            # An index cache of one page is all the codes, then all the scales.
-            page = inputs["key"].new_empty((1, tokens * (dim + _SCALE_BYTES)), dtype=torch.uint8)
-            indexattn.index_key(**inputs, hadamard=self.hadamard, slots=step.rows, cache=page)
-            codes, scales = page[0].split([tokens * dim, tokens * _SCALE_BYTES])
-            keys = codes.view(tokens, dim)
-            self.scales = self._store("index scales", scales.clone().view(torch.float32)).flatten()
-        else:
-            keys = indexattn.index_key(**inputs)
-        self.keys = self._store("index keys", keys)
-
-    def _store(self, name: str, rows: Tensor) -> Tensor:
-        return self.step.memory.append(name, rows)
-
-    def _select(self, inputs: dict[str, Any], starts: Tensor, lens: Tensor, **options: Any) -> None:
-        query, weights = indexattn.index_query(
-            **inputs, hadamard=self.hadamard, outputs=("codes" if self.fp8 else "out", "weights")
-        )
-        indexattn.index_select(
-            query,
-            weights=weights,
-            keys=self.keys.flatten(0, 1),
-            key_scales=self.scales,
-            row_starts=starts,
-            row_lens=lens,
-            max_row_len=self.keys.shape[1],
-            **options,
-        )
-
-    def best_tokens(self, rows: slice, inputs: dict[str, Any], k: int) -> Tensor:
-        """The columns [R, at most k] of each row's best tokens. `inputs` are index_query's."""
-        step = self.step
-        starts, k = step.starts[rows], min(k, step.call.columns)
-        columns = step.integers(len(starts), k)
-        first_keys = step.requests[rows] * step.call.columns + starts
-        self._select(inputs, first_keys, step.lens[rows], k=k, offsets=starts, slots=columns)
-        return columns

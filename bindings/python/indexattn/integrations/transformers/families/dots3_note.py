@@ -2,24 +2,28 @@
 
 from torch import Tensor
 
-from ..projections import Projections
+from ..projections import Projections, QueryHeads
 from ..releases import NEWEST
+from ..weights import turn
 from .latent import LatentLayer
 
 
 class Dots3Projections(Projections):
     modules = ("Dots3NoteTextAttention",)
 
-    def _normed(self, latent: Tensor, rope_key: Tensor) -> tuple[Tensor, Tensor]:
-        attention = self.attention
-        latent = attention.kv_a_layernorm(latent) * attention.kv_lora_scale
-        return latent, attention.k_rope_only_layernorm(rope_key)
+    def _norm_latent(self, latent: Tensor, out: Tensor) -> None:
+        super()._norm_latent(latent, out)
+        out.mul_(self.attention.kv_lora_scale)
 
-    def _query_heads(self, rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _rope_key(self, projected: Tensor) -> Tensor:
+        return turn(projected, self.attention.k_rope_only_layernorm)
+
+    def _unturned_heads(self, rows: slice) -> QueryHeads:
         attention, hidden = self.attention, self.hidden[rows]
-        compressed = attention.q_a_layernorm(attention.q_a_proj(hidden)) * attention.q_lora_scale
+        normed = turn(attention.q_a_proj(hidden), attention.q_a_layernorm)
+        compressed = normed * attention.q_lora_scale
         heads = self._by_head(attention.q_b_proj(compressed))
-        return heads, compressed, self._by_head(attention.g_proj(hidden))
+        return QueryHeads(heads, compressed, self._by_head(attention.g_proj(hidden)))
 
 
 class Dots3Layer(LatentLayer):

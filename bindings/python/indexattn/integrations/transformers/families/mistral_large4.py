@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..projections import Projections, Queries
+from ..projections import Projections, QueryHeads
 from ..releases import NEWEST
 from .latent import LatentLayer
 
@@ -25,13 +25,13 @@ class MistralProjections(Projections):
     def _scaled(self, owner: Any, heads: Tensor, rows: slice) -> Tensor:
         return owner.softmax_scaling(heads[None], self.position_ids[None, rows], False)[0]
 
-    def _query_heads(self, rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _unturned_heads(self, rows: slice) -> QueryHeads:
         heads = self._by_head(self.attention.q_proj(self.hidden[rows]))
-        return self._scaled(self.attention, heads, rows), self.hidden[rows], None
+        return QueryHeads(self._scaled(self.attention, heads, rows), self.hidden[rows])
 
-    def _index_heads(self, rows: slice, queries: Queries) -> Tensor:
+    def _index_heads(self, rows: slice, compressed: Tensor) -> Tensor:
         indexer = self.attention.indexer
-        heads = indexer.wq_b(indexer.q_input_norm(self.hidden[rows]))
+        heads = indexer.wq_b(indexer.q_input_norm(compressed))
         return self._scaled(indexer, heads.unflatten(-1, (indexer.n_heads, -1)), rows)
 
 
