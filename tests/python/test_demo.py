@@ -19,21 +19,44 @@ def test_it_runs_with_numpy_alone(device):
     assert f"tier {indexattn.info(device).tier}" in result.stdout
 
 
-@pytest.mark.parametrize("context", ["6", "2100"])
-def test_glm_from_the_shortest_context(device, context):
-    assert main(["--model", "glm-5", "--batch", "1", "--context", context, "--device", device]) == 0
+@pytest.mark.parametrize("context", ["6", "2307"])
+@pytest.mark.parametrize("model", ["glm-5", "glm-5.3-flash", "v4", "v4.1"])
+def test_each_model_from_the_shortest_context(device, model, context):
+    assert main(["--model", model, "--batch", "2", "--context", context, "--device", device]) == 0
+
+
+def test_v41_with_more_blocks_than_it_keeps(device):
+    flags = ["--batch", "1", "--context", "20000", "--chunk", "2", "--device", device]
+    assert main(["--model", "v4.1", *flags]) == 0
+
+
+@pytest.mark.parametrize("model", ["v3.2", "glm-5.3-flash"])
+@pytest.mark.parametrize(
+    ("path", "stages"),
+    [("dense", {"kv_load", "extend_attention"}), ("widened", {"kv_load", "sparse_attention"})],
+)
+def test_it_takes_the_path_that_the_rule_picks(device, model, path, stages, monkeypatch, capsys):
+    monkeypatch.setattr(indexattn, "prefill_path", lambda **_: path)
+    assert main([*SMALL, "--model", model, "--device", device]) == 0
+    words = set(capsys.readouterr().out.split())
+    assert words & {"kv_load", "extend_attention", "sparse_attention"} == stages
 
 
 @pytest.mark.parametrize(
-    ("stage", "wrong"),
+    ("model", "stage", "wrong"),
     [
-        ("index_key", {"rope": "interleaved"}),
-        ("index_query", {"hadamard": False}),
-        ("topk", {"row_requests": None, "page_table": None, "page_size": 0}),
-        ("sparse_attention", {"scale": 0.14}),
+        ("v3.2", "index_key", {"rope": "interleaved"}),
+        ("v3.2", "index_query", {"hadamard": False}),
+        ("v3.2", "topk", {"row_requests": None, "page_table": None, "page_size": 0}),
+        ("v3.2", "sparse_attention", {"scale": 0.14}),
+        ("glm-5.3-flash", "compress", {"bias": None}),
+        ("glm-5.3-flash", "expand_indices", {"tail": False}),
+        ("v4", "norm_rope", {"inverse": False}),
+        ("v4", "sparse_attention", {"sinks": None}),
+        ("v4.1", "index_scores", {"query_scales": None}),
     ],
 )
-def test_it_fails_when_a_stage_is_wrong(stage, wrong, monkeypatch, capsys):
+def test_it_fails_when_a_stage_is_wrong(model, stage, wrong, monkeypatch, capsys):
     right = getattr(indexattn, stage)
 
     @functools.wraps(right)
@@ -43,7 +66,7 @@ def test_it_fails_when_a_stage_is_wrong(stage, wrong, monkeypatch, capsys):
         return right(first, **arguments | wrong)
 
     monkeypatch.setattr(indexattn, stage, spoiled)
-    assert main(SMALL) == 1
+    assert main([*SMALL, "--model", model]) == 1
     assert f"FAILED: {stage}" in capsys.readouterr().out
 
 

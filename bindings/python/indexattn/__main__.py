@@ -1,4 +1,4 @@
-"""`python -m indexattn` runs one sparse-attention layer on seeded data and checks it."""
+"""`python -m indexattn` runs a model's attention layers on seeded data and checks them."""
 
 import sys
 

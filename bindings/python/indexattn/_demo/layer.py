@@ -1,203 +1,174 @@
-"""One layer as an engine drives it: paged caches, and the seven operators of a step."""
+"""One layer as an engine drives it: a batch of requests on shuffled pages, a step at a time."""
 
-import time
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-import indexattn
-
-from . import models
-from .device import BFLOAT16, Buffer, Device
-from .models import INDEX_DIM, LATENT_DIM, PAGE_SIZE, ROPE_DIM, SELECTED_KEYS, Model
-from .numbers import Array, to_bfloat16
+from . import reference
+from .device import BFLOAT16
+from .models import DRAFT_TOKENS, ROPE_DIM, Shape
+from .numbers import Array, from_bfloat16, to_bfloat16
+from .stages import Stages
 
 _HISTORY_CHUNK = 8192
-_TIMED_RUNS = 5
-_SECONDS_PER_STAGE = 0.2  # A stage is not run again once it has taken this long.
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """New tokens and what a model's projections would make of them, as bfloat16 bits."""
+class Places:
+    """Of each row's token, or of the entry that it closes: what an operator is told."""
+
+    lens: Array
+    positions: Array
+    slots: Array
+    ratio: int
+    checked: list[int]
+    """The sampled rows, among those that have a place."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A step's new tokens. The checks use `requests` and `positions`, which no operator made."""
 
     requests: Array
     positions: Array
-    index_key: Array
-    latent: Array
-    rope_key: Array
+    tokens: Places
+    entries: Places
+    table: dict[str, Array]
+    """The arguments that give each row its pages."""
+
+    def __len__(self) -> int:
+        return len(self.requests)
+
+    def seen(self, row: int, ratio: int = 1) -> int:
+        """The tokens or entries that a row sees."""
+        return int(self.positions[row] + 1) // ratio
 
 
-@dataclass(frozen=True)
-class Step:
-    """What one step was given and what it computed, with a row for each new token."""
+class Layer(ABC):
+    """Seeded numbers stand for the model's projections."""
 
-    tokens: Tokens
-    index_query: Array
-    head_weights: Array
-    query: Array
-    codes: Array
-    weights: Array
-    scores: Array
-    slots: Array
-    out: Array
-    seconds: dict[str, float]
-
-
-class Layer:
-    def __init__(self, device: Device, model: Model, batch: int, context: int) -> None:
-        self.device, self.model, self.batch = device, model, batch
+    def __init__(self, stages: Stages, shape: Shape, batch: int, context: int) -> None:
+        self.stages, self.shape, self.batch = stages, shape, batch
         self.length = 0
-        self._random = np.random.default_rng(0)
-        self._seconds: dict[str, float] = {}
-
-        self.pages_each = -(-context // PAGE_SIZE)
-        pages = self._random.permutation(batch * self.pages_each).astype(np.int32)
-        slots = pages[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE, dtype=np.int32)
-        self.req_to_token = slots.reshape(batch, -1)
-        self.index_cache = device.empty(np.uint8, len(pages), models.INDEX_PAGE_BYTES)
-        self.kv_cache = device.empty(np.uint8, slots.size, models.KV_ROW_BYTES)
-
-        self.gamma = 1 + 0.1 * self._random.standard_normal(INDEX_DIM, np.float32)
-        self.beta = 0.1 * self._random.standard_normal(INDEX_DIM, np.float32)
+        self.random = np.random.default_rng(0)
+        size = shape.page_size
+        pages = self.random.permutation(batch * -(-context // size)).astype(np.int32)
+        self.pages = pages.reshape(batch, -1)
+        slots = pages[:, None] * size + np.arange(size, dtype=np.int32)
+        self._req_to_token = stages.device.upload(slots.reshape(batch, -1))
         angles = np.outer(np.arange(context), 1e4 ** -np.linspace(0, 1, ROPE_DIM // 2, False))
-        self.cos_sin = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
-        cos_sin = device.upload(self.cos_sin)
-        self._rotation: dict[str, Any] = {"cos_sin": cos_sin, "rope": model.rope, "hadamard": True}
+        self._cos_sin = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+        self._uploaded_cos_sin = stages.device.upload(self._cos_sin)
+        self.rope: dict[str, Any] = {}
+        if shape.rope is not None:
+            self.rope = {"rope": shape.rope, "rope_last": shape.rope_last}
 
-    def _normal(self, *shape: int) -> Array:
-        return to_bfloat16(self._random.standard_normal(shape, np.float32))
+    @abstractmethod
+    def store(self, rows: Rows) -> None:
+        """Puts the new tokens in every cache."""
 
-    def _run(self, operator: Callable[..., Any], first: Buffer, **arguments: Any) -> None:
-        """Calls an operator a few times, which changes nothing, and notes its best time."""
-        arguments["stream"] = self.device.stream
-        _, preferred = indexattn.workspace_size(operator, first, **arguments)
-        workspace = self.device.empty(np.uint8, preferred)
-        times: list[float] = []
-        while len(times) < _TIMED_RUNS and sum(times) < _SECONDS_PER_STAGE:
-            start = time.perf_counter()
-            operator(first, workspace=workspace, **arguments)
-            self.device.wait()
-            times.append(time.perf_counter() - start)
-        self._seconds[operator.__name__] = min(times)
+    @abstractmethod
+    def attend(self, rows: Rows) -> None:
+        """Selects and attends, for each new token."""
 
-    def _store(self, count: int) -> Tokens:
-        """Appends `count` tokens to each request, in both caches."""
-        requests = np.repeat(np.arange(self.batch), count)
-        positions = np.tile(self.length + np.arange(count, dtype=np.int32), self.batch)
-        projections = (self._normal(len(requests), d) for d in (INDEX_DIM, LATENT_DIM, ROPE_DIM))
-        tokens = Tokens(requests, positions, *projections)
-        upload = self.device.upload
-        slots = upload(self.req_to_token[requests, positions])
-        self._run(
-            indexattn.index_key,
-            upload(tokens.index_key),
-            gamma=upload(self.gamma),
-            beta=upload(self.beta),
-            eps=models.NORM_EPS,
-            positions=upload(positions),
-            slots=slots,
-            cache=self.index_cache,
-            **self._rotation,
-        )
-        self._run(
-            indexattn.kv_store,
-            upload(tokens.latent),
-            rope_key=upload(tokens.rope_key),
-            slots=slots,
-            cache=self.kv_cache,
-        )
-        self.length += count
-        return tokens
+    def floats(self, *shape: int) -> Array:
+        return self.random.standard_normal(shape, np.float32)
+
+    def projected(self, *shape: int) -> Array:
+        """As bfloat16 bits."""
+        return to_bfloat16(self.floats(*shape))
+
+    def rms_norm(self, dim: int) -> dict[str, Any]:
+        return {"rms": True, "gamma": 1 + 0.1 * self.floats(dim), "eps": self.shape.eps}
+
+    def at(self, places: Places, options: dict[str, Any]) -> dict[str, Any]:
+        """An operator's arguments, from the options of reference.turn."""
+        if "rope" not in options:
+            return options
+        return {**options, "cos_sin": self._uploaded_cos_sin, "positions": places.positions}
+
+    def turned(
+        self, rows: Rows, places: Places, vectors: Array, options: dict[str, Any], row: int
+    ) -> Array:
+        """What those options should make of one row. An entry lies at its group's first token."""
+        cos_sin = self._cos_sin[rows.positions[row] + 1 - places.ratio]
+        return reference.turn(from_bfloat16(vectors[row]), cos_sin, **options)
+
+    def turn(
+        self, stage: str, rows: Rows, places: Places, vectors: Array, options: dict[str, Any]
+    ) -> Array:
+        """Runs and checks norm_rope, or index_key with no cache."""
+        outputs = {"out": (BFLOAT16, vectors.shape)}
+        (out,) = self.stages.run(stage, vectors, outputs, **self.at(places, options))
+
+        def error(row: int) -> float:
+            expected = self.turned(rows, places, vectors, options, row)
+            return reference.relative_error(from_bfloat16(out[row]), expected)
+
+        self.stages.check(stage, reference.BFLOAT16_LIMIT, places.checked, error)
+        return out
 
     def fill_history(self, length: int) -> None:
         """Stores the tokens that earlier steps would have, without attending."""
         while self.length < length:
-            self._store(min(length - self.length, max(_HISTORY_CHUNK // self.batch, 1)))
+            count = min(length - self.length, max(_HISTORY_CHUNK // self.batch, 1))
+            self.store(self._extend(count))
 
-    def _each_request(self, value: int) -> Buffer:
-        return self.device.upload(np.full(self.batch, value, np.int32))
+    def reject_drafts(self) -> None:
+        """Stores drafts and takes them back, which needs only a shorter length."""
+        self.store(self._rows(DRAFT_TOKENS, self.length, draft_tokens=DRAFT_TOKENS))
+        self.length -= DRAFT_TOKENS
 
-    def prefill(self, count: int) -> Step:
-        return self._step(count, self.length + count, extend_lens=self._each_request(count))
+    # The three kinds of step differ only in what they tell batch_metadata.
 
-    def decode(self) -> Step:
-        return self._step(1, self.length + 1)
+    def prefill(self, count: int) -> None:
+        self._step(self._extend(count))
 
-    def verify(self, count: int) -> Step:
-        return self._step(count, self.length, draft_tokens=count)
+    def decode(self) -> None:
+        self._step(self._rows(1, self.length + 1))
 
-    def _step(self, count: int, seq_len: int, **mode: Any) -> Step:
-        """The three kinds of step differ only in what they tell batch_metadata."""
-        empty, upload, model = self.device.empty, self.device.upload, self.model
-        rows = self.batch * count
-        self._seconds = {}
-        layout = {
-            "row_lens": empty(np.int32, rows),
-            "row_requests": empty(np.int32, rows),
-            "page_table": empty(np.int32, self.batch, self.pages_each),
-        }
-        selected_lens = empty(np.int32, rows)
-        self._run(
-            indexattn.batch_metadata,
-            self._each_request(seq_len),
-            req_to_token=upload(self.req_to_token),
-            k=SELECTED_KEYS,
-            page_size=PAGE_SIZE,
-            selected_lens=selected_lens,
-            **layout,
+    def verify(self) -> None:
+        self._step(self._rows(DRAFT_TOKENS, self.length, draft_tokens=DRAFT_TOKENS))
+
+    def _step(self, rows: Rows) -> None:
+        self.store(rows)
+        self.attend(rows)
+
+    def _extend(self, count: int) -> Rows:
+        return self._rows(count, self.length + count, extend_lens=self.each_request(count))
+
+    def each_request(self, value: int) -> Array:
+        return np.full(self.batch, value, np.int32)
+
+    def _rows(self, count: int, seq_len: int, **mode: Any) -> Rows:
+        """Adds `count` tokens to each request."""
+        stages, ratio, size = self.stages, self.shape.ratio, self.shape.page_size
+        requests = np.repeat(np.arange(self.batch), count)
+        positions = np.tile(self.length + np.arange(count), self.batch)
+        self.length += count
+        names = ["row_requests", "row_lens", "positions", "slots"]
+        names += ["entry_lens", "entry_positions", "entry_ids"] if ratio > 1 else []
+        page_table, row_requests, *found = stages.run(
+            "batch_metadata",
+            self.each_request(seq_len),
+            {"page_table": (np.int32, self.pages.shape)}
+            | dict.fromkeys(names, (np.int32, requests.shape)),
+            req_to_token=self._req_to_token,
+            page_size=size,
+            **({"ratio": ratio} if ratio > 1 else {}),
             **mode,
         )
-        tokens = self._store(count)
-
-        index_query = self._normal(rows, model.index_heads, INDEX_DIM)
-        head_weights = self._normal(rows, model.index_heads)
-        codes, weights = empty(np.uint8, *index_query.shape), empty(np.float32, *head_weights.shape)
-        self._run(
-            indexattn.index_query,
-            upload(index_query),
-            head_weights=upload(head_weights),
-            weight_scale=model.weight_scale,
-            positions=upload(tokens.positions),
-            codes=codes,
-            weights=weights,
-            **self._rotation,
-        )
-
-        # index_select does these two in one call. Apart, the scores can be checked.
-        scores, slots = empty(np.float32, rows, self.length), empty(np.int32, rows, SELECTED_KEYS)
-        cache = self.index_cache
-        self._run(
-            indexattn.index_scores, codes, weights=weights, cache=cache, scores=scores, **layout
-        )
-        self._run(
-            indexattn.topk, scores, k=SELECTED_KEYS, page_size=PAGE_SIZE, slots=slots, **layout
-        )
-
-        query = self._normal(rows, model.heads, LATENT_DIM + ROPE_DIM)
-        out = empty(BFLOAT16, rows, model.heads, LATENT_DIM)
-        self._run(
-            indexattn.sparse_attention,
-            upload(query),
-            cache=self.kv_cache,
-            slots=slots,
-            selected_lens=selected_lens,
-            scale=model.scale,
-            value_dim=LATENT_DIM,
-            out=out,
-        )
-        indexattn.check_faults()
-        return Step(
-            tokens,
-            index_query,
-            head_weights,
-            query,
-            codes.download(),
-            weights.download(),
-            scores.download(),
-            slots.download(),
-            out.download(),
-            self._seconds,
-        )
+        table = {"page_table": page_table, "row_requests": row_requests}
+        checked = stages.sample(np.arange(len(requests)))
+        tokens = entries = Places(found[0], found[1], found[2], 1, checked)
+        if ratio > 1:
+            lens, firsts, ids = found[3:]
+            outputs = {"slots": (np.int32, (len(ids), 1))}
+            (slots,) = stages.run(
+                "map_indices", ids[:, None], outputs, page_size=size // ratio, **table
+            )
+            closing = stages.sample(np.flatnonzero((positions + 1) % ratio == 0))
+            entries = Places(lens, firsts, slots[:, 0], ratio, closing)
+        return Rows(requests, positions, tokens, entries, table)

@@ -1,4 +1,4 @@
-"""bfloat16 and fp8, which NumPy lacks, as unsigned integers that hold their bits."""
+"""The narrow floats that NumPy lacks, as unsigned integers that hold their bits."""
 
 from typing import Any, TypeAlias
 
@@ -37,3 +37,17 @@ _FP8_VALUES = _fp8_values()
 def from_fp8(codes: Array) -> Array:
     values: Array = _FP8_VALUES[codes]
     return values
+
+
+_FP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+
+
+def from_fp4(pairs: Array) -> Array:
+    """Two numbers from each byte, its low half first."""
+    codes = np.stack([pairs & 15, pairs >> 4], axis=-1)
+    values: Array = _FP4_VALUES[codes.reshape(*pairs.shape[:-1], 2 * pairs.shape[-1])]
+    return values
+
+
+def from_e8m0(scales: Array) -> Array:
+    return np.where(scales == 255, np.nan, 2.0 ** (scales.astype(np.int32) - 127))
