@@ -3,8 +3,9 @@
     python examples/python/real_text.py [--device cuda] [--text book.txt]
     python examples/python/real_text.py --save states.npy   # with no network: --load states.npy
 
-A small pretrained model turns the text into hidden states. They go through one DeepSeek-V3.2 layer
-and one GLM-5 layer, with seeded weights and the real head sizes. It needs torch and transformers.
+A small pretrained model turns the text into hidden states. They go through one layer each of
+DeepSeek-V3.2, GLM-5 and DeepSeek-V4, with seeded weights and the real head sizes. It needs torch
+and transformers.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
+import real_text_v4
 import torch
 from torch import Tensor
 from transformers import AutoModel, AutoTokenizer, DynamicCache
@@ -23,8 +25,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 import indexattn
-from indexattn.integrations.transformers import Projections
-from indexattn.integrations.transformers.releases import causal_mask
+from indexattn.integrations.transformers import Projections, releases
 
 LAYERS = {
     "DeepSeek-V3.2": (
@@ -38,7 +39,10 @@ PAGE_SIZE = 64
 CHUNK = 256  # Tokens per step. transformers holds heads x CHUNK x tokens scores.
 SCORE_ROWS = 64  # The last rows, whose scores --selection keeps.
 LEAST_AGREEMENT = 0.97
-ERROR_BOUNDS = {"float32": 1e-5, "bfloat16": 5e-3, "fp8": 5e-3}
+ERROR_BOUNDS = {
+    "float32": 1e-5,
+    **dict.fromkeys(("bfloat16", "fp8", "fp8, widened once", "fp8, dense"), 5e-3),
+}
 
 
 def default_text() -> str:
@@ -75,6 +79,18 @@ class Layer:
         return (slice(start, min(start + CHUNK, tokens)) for start in range(0, tokens, CHUNK))
 
 
+def seeded(attention: Any) -> Any:
+    torch.manual_seed(0)
+    for name, weight in attention.named_parameters():
+        if name.endswith(("sinks", "position_bias")):
+            weight.normal_()
+        elif weight.dim() == 2:
+            weight.normal_(std=weight.shape[1] ** -0.5)
+        else:
+            weight.add_(0.1 * torch.randn_like(weight))
+    return attention.eval()
+
+
 def seeded_layer(name: str, states: Tensor, heads: int, k: int) -> Layer:
     config_class, attention_class, rotary_class = LAYERS[name]
     config = config_class(
@@ -85,13 +101,7 @@ def seeded_layer(name: str, states: Tensor, heads: int, k: int) -> Layer:
         index_topk=k,
         attn_implementation="sdpa",
     )
-    torch.manual_seed(0)
-    attention = attention_class(config, layer_idx=0).eval()
-    for weight in attention.parameters():
-        if weight.dim() == 2:
-            weight.normal_(std=weight.shape[1] ** -0.5)
-        else:
-            weight.add_(0.1 * torch.randn_like(weight))
+    attention = seeded(attention_class(config, layer_idx=0))
     cos_sin = rotary_class(config)(states, torch.arange(len(states))[None])
     return Layer(attention, states[None], cos_sin)
 
@@ -103,7 +113,7 @@ def run_transformers(layer: Layer) -> tuple[Tensor, Tensor]:
     hook = attention.indexer.register_forward_hook(lambda _, __, picked: picks.append(picked[0]))
     for rows in layer.chunks():
         positions = torch.arange(rows.start, rows.stop)[:, None]
-        mask = causal_mask(rows.start, len(positions))
+        mask = releases.causal_mask(rows.start, len(positions))
         cos_sin = tuple(table[:, rows] for table in layer.cos_sin)
         outputs.append(attention(layer.states[:, rows], cos_sin, mask, cache)[0][0])
         seen = picks[-1].masked_fill(picks[-1] > positions, -1)
@@ -188,6 +198,26 @@ class PagedLayer:
             outputs.append(self.projections.output(attended.float()))
         return torch.cat(outputs)
 
+    def widened(self, cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+        floats = torch.empty(len(slots), 576, dtype=dtype)
+        indexattn.kv_load(cache, slots=slots, latent=floats[:, :512], rope_key=floats[:, 512:])
+        return floats
+
+    def attend_densely(self, picks: Tensor, cache: Tensor) -> Tensor:
+        """The same output, from bfloat16 keys that were projected up to their heads."""
+        projections, lens = self.projections, torch.tensor([self.tokens])
+        keys, values = projections.keys_and_values(self.widened(cache, self.slots, torch.float32))
+        attended = indexattn.extend_attention(
+            projections.query_heads(slice(None)).heads.bfloat16(),
+            key=keys.bfloat16(),
+            value=values.bfloat16(),
+            seq_lens=lens,
+            extend_lens=lens,
+            selected=picks,
+            scale=self.layer.attention.scaling,
+        )
+        return projections.join_heads(attended.float())
+
 
 def as_mask(picks: Tensor) -> Tensor:
     """[T, T] bool. Padding goes to a spare column."""
@@ -195,22 +225,24 @@ def as_mask(picks: Tensor) -> Tensor:
     return mask.scatter_(1, picks.long() + 1, True)[:, 1:]
 
 
-def agreement(ours: Tensor, theirs: Tensor) -> float:
+def agreement(ours: Tensor, theirs: Tensor, ratio: int = 1) -> float:
     """The share of picks in common, over the rows that have more than k keys to choose from."""
-    k = ours.shape[1]
-    return float((as_mask(ours) & as_mask(theirs))[k:].sum() / ours[k:].numel())
+    first = (ours.shape[1] + 1) * ratio - 1
+    return float((as_mask(ours) & as_mask(theirs))[first:].sum() / ours[first:].numel())
 
 
-def output_errors(paged: PagedLayer, picks: Tensor, expected: Tensor) -> dict[str, float]:
+def error(actual: Tensor, reference: Tensor) -> float:
+    return float((actual - reference).norm() / reference.norm())
+
+
+def output_errors(
+    paged: PagedLayer | real_text_v4.PagedLayer, picks: Tensor, expected: Tensor
+) -> dict[str, float]:
     """Given the same picks, each kind of cache's error against the result for its stored inputs.
 
     In float32 that result is transformers'. The narrower caches are then held to our float32 path
     on their rounded inputs, and the rounding's own cost is reported apart.
     """
-
-    def error(actual: Tensor, reference: Tensor) -> float:
-        return float((actual - reference).norm() / reference.norm())
-
     wide, narrow = torch.float32, torch.bfloat16
     errors = {"float32": error(paged.attend(picks, paged.store(wide), wide, wide), expected)}
     for name, cache in (("bfloat16", paged.store(narrow)), ("fp8", paged.store(torch.uint8))):
@@ -221,23 +253,54 @@ def output_errors(paged: PagedLayer, picks: Tensor, expected: Tensor) -> dict[st
     return errors
 
 
+def path_errors(paged: PagedLayer, picks: Tensor) -> dict[str, float]:
+    """The other two prefill paths over the fp8 cache, against the direct one in float32."""
+    wide, narrow, cache = torch.float32, torch.bfloat16, paged.store(torch.uint8)
+    direct = paged.attend(picks, cache, wide, wide)
+    floats = paged.widened(cache, torch.arange(len(cache)), narrow)
+    return {
+        "fp8, widened once": error(paged.attend(picks, floats, narrow, narrow), direct),
+        "fp8, dense": error(paged.attend_densely(picks, cache), direct),
+    }
+
+
+def report(title: str, picked: str, agreed: float, errors: dict[str, float]) -> bool:
+    """Returns whether every figure is within its bound."""
+    indexattn.check_faults()
+    print(f"{title}\n  {picked} that agree: {agreed:.2%} (at least {LEAST_AGREEMENT:.0%})")
+    for kind, value in errors.items():
+        bound = f" (at most {ERROR_BOUNDS[kind]:g})" if kind in ERROR_BOUNDS else ""
+        print(f"  output error, {kind}: {value:.1e}{bound}", flush=True)
+    bounded = errors.keys() & ERROR_BOUNDS.keys()
+    return agreed >= LEAST_AGREEMENT and all(errors[x] <= ERROR_BOUNDS[x] for x in bounded)
+
+
 def compare(name: str, states: Tensor, flags: argparse.Namespace) -> bool:
     layer = seeded_layer(name, states, flags.heads, flags.k)
     expected, their_picks = run_transformers(layer)
     paged = PagedLayer(layer, Projections(layer.attention, layer.states, layer.cos_sin))
     picks, scores = paged.select()
-    agreed, errors = agreement(picks, their_picks), output_errors(paged, their_picks, expected)
-    indexattn.check_faults()
-    print(f"{name}: {len(states)} tokens, {flags.heads} heads, k = {flags.k}")
-    print(f"  picks that agree: {agreed:.2%} (at least {LEAST_AGREEMENT:.0%})")
-    for kind, error in errors.items():
-        bound = f" (at most {ERROR_BOUNDS[kind]:g})" if kind in ERROR_BOUNDS else ""
-        print(f"  output error, {kind}: {error:.1e}{bound}", flush=True)
+    errors = output_errors(paged, their_picks, expected) | path_errors(paged, their_picks)
     if flags.selection and name == "DeepSeek-V3.2":
         bits = np.packbits(as_mask(picks).cpu().numpy(), axis=1)
         with flags.selection.open("wb") as file:
             np.savez_compressed(file, scores=scores.cpu().numpy(), picks=bits)
-    return agreed >= LEAST_AGREEMENT and all(errors[x] <= ERROR_BOUNDS[x] for x in ERROR_BOUNDS)
+    title = f"{name}: {len(states)} tokens, {flags.heads} heads, k = {flags.k}"
+    return report(title, "picks", agreement(picks, their_picks), errors)
+
+
+def compare_v4(states: Tensor, flags: argparse.Namespace) -> bool:
+    """It selects k tokens' worth of entries."""
+    if releases.FOUND < releases.NEWEST:
+        print(f"DeepSeek-V4: skipped ({releases.release_note(releases.NEWEST)})")
+        return True
+    k = flags.k // real_text_v4.RATIO
+    attention = seeded(real_text_v4.new_attention(states.shape[1], flags.heads, k))
+    expected, their_picks = real_text_v4.run_transformers(attention, states)
+    paged = real_text_v4.PagedLayer(attention, states)
+    agreed = agreement(paged.select(), their_picks, real_text_v4.RATIO)
+    title = f"DeepSeek-V4: {len(states)} tokens, {flags.heads} heads, k = {k} entries"
+    return report(title, "entries", agreed, output_errors(paged, their_picks, expected))
 
 
 def parse_flags(argv: list[str] | None) -> argparse.Namespace:
@@ -250,13 +313,13 @@ def parse_flags(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--save", type=Path, help="write the hidden states here, and stop")
     parser.add_argument("--load", type=Path, help="read hidden states rather than run the model")
     parser.add_argument("--selection", type=Path, help="write scores and picks for the benchmark")
-    parser.add_argument("--heads", type=int, default=16, help="the models have 128 and 64")
+    parser.add_argument("--heads", type=int, default=16, help="the models have 64 or 128")
     parser.add_argument("-k", type=int, default=2048)
     parser.add_argument("--device", default="cpu")
     flags = parser.parse_args(argv)
-    for name in ("tokens", "heads", "k"):
-        if getattr(flags, name) is not None and getattr(flags, name) < 1:
-            parser.error(f"{name} must be at least 1")
+    for name, least in (("tokens", 1), ("heads", 1), ("k", real_text_v4.RATIO)):
+        if getattr(flags, name) is not None and getattr(flags, name) < least:
+            parser.error(f"{name} must be at least {least}")
     if flags.load and flags.text:
         parser.error("--load takes the place of --text")
     for path in (flags.load, flags.text):
@@ -279,10 +342,11 @@ def main(argv: list[str] | None = None) -> int:
         with flags.save.open("wb") as file:
             np.save(file, states)
         return 0
-    if len(states) <= flags.k:
+    if len(states) < flags.k + real_text_v4.RATIO:
         raise SystemExit(f"{len(states)} tokens are too few: all are selected up to k = {flags.k}")
     with torch.device(flags.device), torch.no_grad():
         passed = [compare(name, torch.tensor(states).float(), flags) for name in LAYERS]
+        passed.append(compare_v4(torch.tensor(states).float(), flags))
     print("OK" if all(passed) else "FAILED")
     return 0 if all(passed) else 1
 

@@ -8,6 +8,7 @@ transformers = pytest.importorskip("transformers")
 
 import generate  # noqa: E402
 import real_text  # noqa: E402
+import real_text_v4  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("torch_device")
 
@@ -40,6 +41,16 @@ def test_real_text_fails_when_the_rope_pairing_is_swapped(real_text_flags, monke
     assert real_text.main(real_text_flags) == 1
     lines = [line for line in capsys.readouterr().out.splitlines() if "picks that agree" in line]
     assert [float(line.split()[3].rstrip("%")) < 90 for line in lines] == [True, True]
+
+
+@pytest.mark.skipif(
+    real_text.releases.FOUND < real_text.releases.NEWEST, reason="V4 needs a later transformers"
+)
+def test_real_text_fails_when_v4s_rings_cannot_take_back_the_drafts(real_text_flags, monkeypatch):
+    monkeypatch.setattr(real_text, "LAYERS", {})
+    assert real_text.main(real_text_flags) == 0
+    monkeypatch.setattr(real_text_v4, "RING", 2 * real_text_v4.RATIO - 1)
+    assert real_text.main(real_text_flags) == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])
