@@ -6,27 +6,38 @@ namespace ixa_test {
 namespace {
 
 // Runs the steps back to back, then one at a time against the reference, for the same bytes.
+void check_steps(Device& device, const Steps& layer) {
+  PlacedLayer chained(device, layer);
+  chained.enqueue(device.stream());
+  for (const auto& step : layer.steps) {
+    const Outcome outcome = check(device, *step);
+    Call call;
+    step->bind(call);
+    if (outcome.faults.any()) fail(call.name, " reports ", outcome.faults.description());
+    for (const Argument& argument : call.arguments) {
+      if (!argument.written) continue;
+      require_same_bytes(text("back to back, ", call.name, "'s ", argument.name),
+                         chained.stage.download(argument.tensor), outcome[argument.tensor]);
+      *argument.tensor.storage = *outcome[argument.tensor].storage;
+    }
+  }
+}
+
 void check_layer(Device& device, LayerShape shape, const Ints& totals) {
   for (const bool fused : {false, true}) {
     Maker make;
     shape.fused = fused;
     const Layer layer(make, shape);
     layer.set_lengths(totals);
-    PlacedLayer chained(device, layer);
-    chained.enqueue(device.stream());
-    for (const auto& step : layer.steps) {
-      const Outcome outcome = check(device, *step);
-      Call call;
-      step->bind(call);
-      if (outcome.faults.any()) fail(call.name, " reports ", outcome.faults.description());
-      for (const Argument& argument : call.arguments) {
-        if (!argument.written) continue;
-        require_same_bytes(text("back to back, ", call.name, "'s ", argument.name),
-                           chained.stage.download(argument.tensor), outcome[argument.tensor]);
-        *argument.tensor.storage = *outcome[argument.tensor].storage;
-      }
-    }
+    check_steps(device, layer);
   }
+}
+
+TIER_TEST(Layer, V4PrefillBesideDecode) {
+  Maker make;
+  const V4Layer layer(make, 2304, {device.sized(5, 9, 40), 1, 1}, device.sized(16, 16, 64));
+  layer.set_lengths({2303, 0, 8});
+  check_steps(device, layer);
 }
 
 TIER_TEST(Layer, Decode) {

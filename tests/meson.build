@@ -24,6 +24,7 @@ test_support = static_library(
   'cases/softmax.cpp',
   'cases/sparse_attention.cpp',
   'cases/topk.cpp',
+  'cases/v4_layer.cpp',
   'support/call.cpp',
   'support/case.cpp',
   'support/device.cpp',

@@ -26,9 +26,6 @@ Tensor token_table_of(const Tensor& page_table) {
 }  // namespace
 
 Layer::Layer(Maker& make, const LayerShape& shape) : shape_(shape) {
-  const auto add = [&](const auto& step) {
-    steps.push_back(std::make_unique<std::decay_t<decltype(step)>>(step));
-  };
   const int64_t batch = length(shape.new_tokens);
   const int64_t rows =
       std::accumulate(shape.new_tokens.begin(), shape.new_tokens.end(), int64_t{0});
@@ -43,20 +40,21 @@ Layer::Layer(Maker& make, const LayerShape& shape) : shape_(shape) {
                      .trim_tables = true});
   metadata.req_to_token = req_to_token_;
   metadata.request_ids = metadata.token_table = {};
-  seq_lens = metadata.seq_lens;
+  seq_lens_ = metadata.seq_lens;
   add(metadata);
 
   const IndexInputShape inputs = {.rows = rows, .heads = shape.index_heads};
   IndexKey key(make, inputs);
   key.cache = scoring.cache;
   key.out = {};
-  positions = key.positions;
-  new_slots = key.slots;
+  positions_ = key.positions;
+  new_slots_ = key.slots;
+  lengths = {seq_lens_, positions_, new_slots_};
   add(key);
 
   KvStore store(make, {.tokens = rows});
   const auto layout = ByteRow::of(IXA_CACHE_FORMAT_FP8_BLOCKS, 512, 64);
-  store.slots = new_slots;
+  store.slots = new_slots_;
   store.cache = Tensor(kU8, {scoring.cache.shape[0] * kPageSize, layout.bytes()});
   layout.fill(make, store.cache);
   add(store);
@@ -105,12 +103,12 @@ void Layer::set_lengths(const Ints& totals) const {
       slots.push_back(position < 0 ? -1 : req_to_token_.integer(b, position));
     }
   }
-  seq_lens.assign_integers(given);
-  positions.assign_integers(rope_rows);
-  new_slots.assign_integers(slots);
+  seq_lens_.assign_integers(given);
+  positions_.assign_integers(rope_rows);
+  new_slots_.assign_integers(slots);
 }
 
-PlacedLayer::PlacedLayer(Device& device, const Layer& layer) : stage(device), layer_(layer) {
+PlacedLayer::PlacedLayer(Device& device, const Steps& layer) : stage(device), layer_(layer) {
   for (const auto& step : layer.steps) {
     step->bind(calls_.emplace_back());
     stage.place(calls_.back());
@@ -119,9 +117,7 @@ PlacedLayer::PlacedLayer(Device& device, const Layer& layer) : stage(device), la
 }
 
 void PlacedLayer::upload_lengths() {
-  for (const Tensor& tensor : {layer_.seq_lens, layer_.positions, layer_.new_slots}) {
-    stage.upload(tensor);
-  }
+  for (const Tensor& tensor : layer_.lengths) stage.upload(tensor);
 }
 
 void PlacedLayer::enqueue(void* stream) {

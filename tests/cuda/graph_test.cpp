@@ -1,7 +1,9 @@
 #include "cuda/graph.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "cases/caches.h"
 #include "cases/layer.h"
 #include "cases/topk.h"
 #include "suite.h"
@@ -81,6 +83,34 @@ void replay_layer(Device& device, const LayerShape& shape) {
     require_same_bytes(text("after ", done, " replays, out by step"), got, expected);
   }
   const Faults faults = stage.faults();
+  if (faults.any()) fail("the layer reports ", faults.description());
+}
+
+// Requests grow, take tokens back, jump and become padding. The states carry every step's effect
+// to the next, so two copies of the layer go through the same steps, one of them in a graph.
+TEST_ON(kCuda, Layer, V4ReplaysWithChangingLengths) {
+  constexpr int64_t kCapacity = 4096;
+  const Ints new_tokens = {1, 1, 3};
+  Maker make;
+  const V4Layer layer(make, kCapacity, new_tokens, 64);
+  PlacedLayer eager(device, layer), replayed(device, layer);
+  const Graph graph(device.stream(), [&] { replayed.enqueue(device.stream()); });
+  Ints totals = {2040, 0, 120};
+  for (int64_t step = 0; step < device.sized(4, 0, settings().replays); ++step) {
+    for (int64_t b = 0; b < length(totals); ++b) {
+      totals[b] = std::min(totals[b] + make.between(1, new_tokens[b]), kCapacity);
+      if (make.one_in(20)) totals[b] = make.pick<int64_t>({0, make.between(0, kCapacity)});
+    }
+    layer.set_lengths(totals);
+    eager.upload_lengths();
+    eager.enqueue(device.stream());
+    replayed.upload_lengths();
+    graph.replay();
+    const Tensor got = replayed.stage.download(layer.out);
+    require_same_bytes(text("at step ", step, ", out"), got, eager.stage.download(layer.out));
+    if (std::isnan(largest_magnitude(got.reals()))) fail("out is not finite at step ", step);
+  }
+  const Faults faults = replayed.stage.faults();
   if (faults.any()) fail("the layer reports ", faults.description());
 }
 
