@@ -1,22 +1,31 @@
-"""What is asked of every run."""
+"""What is asked of runs on either device."""
 
 import torch
-from models import K
+from reference import Reference
 
-DENSE = 4096  # A k past every length.
+SELECTION = {"batch_metadata", "index_select", "sparse_attention"}
+STORES = {"index_key", "index_query", "kv_store"}
+PREFILL_PATHS = {
+    "extend_attention selected",
+    "extend_attention key_cache",
+    "sparse_attention over loaded rows",
+}
 
 
-def compare(run, k=K):
-    """The share of tokens that the reference ranks first, and their mean error in logarithms."""
-    agreed, errors = [], []
+def compare(run, **kind):
+    """By token: whether a reference ranks it first, its error, and whether it is a close call."""
+    reference, columns = Reference(run.family, run.engine, **kind), []
     for answer in run.answers:
-        tokens = torch.tensor(answer["tokens"])
-        expected = run.reference.log_probabilities(answer["prompt"], answer["tokens"], k)
-        agreed.append(expected.argmax(-1) == tokens)
-        errors.append(
-            expected.gather(1, tokens[:, None])[:, 0] - torch.tensor(answer["log_probabilities"])
-        )
-    return torch.cat(agreed).float().mean().item(), torch.cat(errors).abs().mean().item()
+        tokens, given = torch.tensor(answer["tokens"]), torch.tensor(answer["log_probabilities"])
+        table = reference.log_probabilities(answer["prompt"], answer["tokens"])
+        errors = given - table.gather(1, tokens[:, None])[:, 0]
+        columns.append((table.argmax(-1) == tokens, errors, reference.close_calls(len(tokens))))
+    agreed, errors, close_calls = map(torch.cat, zip(*columns, strict=True))
+    print(
+        f"{run.name} against {kind or 'the reference'}: {agreed.sum()} of {len(agreed)} agree, mean"
+        f" error {errors.abs().mean():.1e}, median {errors.abs().median():.1e}"
+    )
+    return agreed, errors, close_calls
 
 
 def check_serving(run, operators, ranks=1):
@@ -33,5 +42,5 @@ def check_serving(run, operators, ranks=1):
 def check_drafts(run, least=0.25):
     """Were only the first of each three drafts sound, about a fifth would be accepted."""
     accepted, proposed = run.drafts
-    print(f"{accepted} of {proposed} drafts were accepted")
+    print(f"{run.name}: {accepted} of {proposed} drafts were accepted")
     assert least * proposed < accepted < 0.9 * proposed

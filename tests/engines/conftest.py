@@ -6,9 +6,12 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import rigs  # noqa: F401, isort: skip (transformers imports torchvision)
 import models
 import pytest
 import tomllib
@@ -70,10 +73,16 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def serve(tmp_path_factory, entry_points, checkpoint):
     """Runs serving.run for one case. IXA_TEST_ENGINES holds each engine's packages."""
+    runs = tmp_path_factory.mktemp("runs")
 
     def run(engine, device, family, options, variables=(), refused=(), alone=False):
-        folder = tmp_path_factory.mktemp(engine)
-        case = {"model": str(checkpoint(family)), "options": options, "alone": alone}
+        folder = Path(tempfile.mkdtemp(prefix=f"{engine}-{family}-", dir=runs))
+        case = {
+            "family": family,
+            "model": str(checkpoint(family)),
+            "options": options,
+            "alone": alone,
+        }
         (folder / "case.json").write_text(json.dumps(case | {"refused": dict(refused)}))
         packages = Path(os.environ["IXA_TEST_ENGINES"]) / engine
         paths = [entry_points, packages, Path(indexattn.__file__).parents[1]]
@@ -97,7 +106,20 @@ def serve(tmp_path_factory, entry_points, checkpoint):
             **json.loads((folder / "results.json").read_text()),
             log=text,
             calls=[set(path.read_text().splitlines()) for path in folder.glob("calls-*")],
-            reference=models.Reference(checkpoint(family), engine),
+            name=f"{engine}, {family}",
+            engine=engine,
+            family=family,
         )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def serve_together(serve, checkpoint):
+    def run(cases, **more):
+        for _, _, family, *_ in cases:
+            checkpoint(family)  # Threads would share torch's seed.
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda case: serve(*case, **more), cases))
 
     return run

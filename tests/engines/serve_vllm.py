@@ -3,7 +3,7 @@
 import serving
 from rigs import for_vllm, spy  # noqa: F401
 
-for_vllm.install()
+for_vllm.install(serving.CASE["family"])
 
 
 class Engine:

@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 
 FOLDER = Path(os.environ["IXA_TEST_RUN"])
+CASE = json.loads((FOLDER / "case.json").read_text())
 CHUNK = 192
 NEW_TOKENS = 12
 
@@ -14,19 +15,18 @@ def prompts():
     """Most pass k and a chunk, and the last begins as the first does."""
     rng = random.Random(0)
     fresh = [rng.choices(range(2, 512), k=length) for length in (420, 30, 260, 1, 129)]
-    return [*fresh, fresh[0][:330] + fresh[1]]
+    return [*fresh, fresh[0][:400] + 2 * fresh[1]]
 
 
 def run(start):
     """start(model, options) gives an engine with generate, drafts, refusal and stop."""
     from rigs import spy
 
-    case = json.loads((FOLDER / "case.json").read_text())
-    engine = start(case["model"], case["options"])
+    engine = start(CASE["model"], CASE["options"])
     *together, later = prompts()
     results = {"answers": engine.generate(together) + engine.generate([later])}
     results["drafts"] = engine.drafts()
-    if case["alone"]:
+    if CASE["alone"]:
         engine.forget()
         results["alone"] = [engine.generate([prompt])[0] for prompt in together]
     print("SPOILING", flush=True)
@@ -35,5 +35,5 @@ def run(start):
     spy.SPOIL.unlink()
     results["after_fault"] = engine.generate([together[1]], new_tokens=40)[0]
     engine.stop()
-    results["refusals"] = {name: engine.refusal(asked) for name, asked in case["refused"].items()}
+    results["refusals"] = {name: engine.refusal(asked) for name, asked in CASE["refused"].items()}
     (FOLDER / "results.json").write_text(json.dumps(results))

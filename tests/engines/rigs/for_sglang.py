@@ -1,8 +1,9 @@
 """SGLang on an out-of-tree platform, which keeps it to torch and Triton."""
 
 import os
+from unittest import mock
 
-from . import DEVICE, stand_in
+from . import DEVICE
 
 OPTIONS = {"sampling_backend": "pytorch", "grammar_backend": "none", "device": DEVICE}
 
@@ -43,7 +44,6 @@ def install():
     if DEVICE == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
         torch.cuda.synchronize = lambda *_: None
-        stand_in("torchvision._meta_registrations")  # Its extension is built for torch with CUDA.
     # SGLang imports every model that it has, unless told not to.
     models = Path(importlib.util.find_spec("sglang").origin).parent / "srt/models"
     others = {path.stem for path in models.iterdir()} - {
@@ -52,3 +52,9 @@ def install():
         "glm4_moe",
     }
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
+    if DEVICE == "cuda":
+        # SGLang remembers its first answer. Were it yes, its layers would import sgl_kernel.
+        with mock.patch.object(torch.version, "cuda", None):
+            from sglang.srt.utils import is_cuda
+
+            assert not is_cuda()

@@ -14,6 +14,11 @@ class Platform(CudaSRTPlatform if DEVICE == "cuda" else CpuSRTPlatform):
     def supports_speculative_algorithm(self, algorithm):
         return True
 
+    def get_graph_runner_cls(self):
+        from sglang.srt.model_executor.runner import DecodeCudaGraphRunner
+
+        return DecodeCudaGraphRunner
+
     def get_speculative_graph_runner_cls(self, algorithm, phase):
         from sglang.srt.speculative import eagle_worker_v2 as worker
 

@@ -1,10 +1,11 @@
 """What the plugins of vLLM and SGLang share. Only this module is imported while they are off."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import version
 
-ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
+# DeepSeek-V3.2 and GLM-5, which share a layer.
+DSA_ARCHITECTURES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 
 
 class NotServedError(ValueError):
@@ -37,6 +38,6 @@ def refuse(asked: Mapping[str, object]) -> None:
         raise NotServedError(", ".join(names))
 
 
-def refuse_other_models(architecture: str) -> None:
-    if architecture not in ARCHITECTURES:
-        raise NotServedError(f"{architecture} (only {' and '.join(ARCHITECTURES)})")
+def refuse_other_models(architecture: str, served: Collection[str]) -> None:
+    if architecture not in served:
+        raise NotServedError(f"{architecture} (only {', '.join(served)})")

@@ -7,9 +7,6 @@ import torch
 
 import indexattn
 
-# The most scratch that index_select asks for.
-SELECT_WORKSPACE_BYTES = 256 << 20
-
 
 @dataclass
 class Step:
@@ -55,7 +52,7 @@ class Step:
         cache: torch.Tensor,
         k: int,
         **outputs: Any,
-    ) -> torch.Tensor:
+    ) -> Any:
         return indexattn.index_select(
             codes,
             weights=weights,
@@ -69,24 +66,11 @@ class Step:
             **outputs,
         )
 
-    def attend(
-        self,
-        query: torch.Tensor,
-        query_rope: torch.Tensor,
-        cache: torch.Tensor,
-        slots: torch.Tensor,
-        scale: float,
-    ) -> torch.Tensor:
-        """Sparse attention over latents, for as many of the leading rows as `query` has."""
-        rows, _, latent_dim = query.shape
-        return indexattn.sparse_attention(
-            query,
-            query_rope=query_rope,
-            cache=cache,
-            slots=slots,
-            selected_lens=self.selected_lens[:rows],
-            scale=scale,
-            value_dim=latent_dim,
-            batch_invariant=self.batch_invariant,
+    def slots_of(self, indices: torch.Tensor, page_size: int, rows: slice) -> torch.Tensor:
+        return indexattn.map_indices(
+            indices[rows],
+            page_table=self.page_table,
+            page_size=page_size,
+            row_requests=self.row_requests[rows],
             faults=self.faults,
         )

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
-from sglang.srt.runtime_context import get_exec, get_spec
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
 import indexattn
 
 from .._serving import refuse
 from .._serving.faults import fault_log
 from .._serving.layer import Step
+from .._serving.prefill import Prefill, Shape, attend_over_latents, prefill_requests
 
 logger = logging.getLogger("sglang.indexattn")
 
@@ -34,7 +35,12 @@ class Backend(AttentionBackend):
 
     needs_cpu_seq_lens = False
     extend_dummy_seqs_capped_by_req_pool = True
+    plans_padded_extend_rows = True
     forward_metadata: Step
+    prefill: Prefill | None = None
+    indices: torch.Tensor | None = (
+        None  # The latest indexer's positions, if the prefill needs them.
+    )
 
     def __init__(
         self,
@@ -56,10 +62,14 @@ class Backend(AttentionBackend):
         self.req_to_token_pool = model_runner.req_to_token_pool
         self.kv_cache_dtype = model_runner.kv_cache_dtype
         self._req_to_token = self.req_to_token_pool.req_to_token
-        self._k = model_runner.model_config.hf_config.index_topk
+        config, parallel = model_runner.model_config.hf_config, get_parallel()
+        heads = config.num_attention_heads // parallel.attn_tp_size
+        self._shape = Shape.of(config, heads, byte_cache=pool.dsa_kv_cache_store_fp8)
         self._draft_tokens = get_spec().speculative_num_draft_tokens or 0
         self._draft_extend_len = self._req_to_token.new_full((1,), self._draft_tokens)
         self._batch_invariant = get_exec().deterministic.enable_deterministic_inference
+        # A stage of a pipeline may begin with a selection that it got as slots alone.
+        self._always_direct = self._batch_invariant or parallel.pp_size > 1
         self._faults = fault_log(self._req_to_token.device, logger)
         _announce(self._req_to_token.device)
 
@@ -67,6 +77,7 @@ class Backend(AttentionBackend):
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         self.forward_metadata = self.describe(forward_batch, *self._layout(forward_batch))
+        self.prefill = self._plan_prefill(forward_batch)
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
         self._graph_buffers = self._buffers(max_bs, max_num_tokens, self._req_to_token.shape[1])
@@ -74,6 +85,7 @@ class Backend(AttentionBackend):
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
         layout = self._layout(forward_batch, for_graph=True)
         self.forward_metadata = self.describe(forward_batch, *layout, for_graph=True)
+        self.prefill = None
 
     def get_cuda_graph_seq_len_fill_value(self) -> int:
         return 1
@@ -118,7 +130,7 @@ class Backend(AttentionBackend):
             batch.seq_lens[:requests],
             request_ids=batch.req_pool_indices[:requests],
             req_to_token=self._req_to_token,
-            k=self._k,
+            k=self._shape.k,
             page_size=self.token_to_kv_pool.page_size,
             trim_tables=True,
             row_lens=row_lens,
@@ -130,6 +142,29 @@ class Backend(AttentionBackend):
         )
         self._faults.step()
         return step
+
+    def _plan_prefill(self, batch: Any) -> Prefill | None:
+        if self._always_direct or not batch.forward_mode.is_extend_without_speculative():
+            return None
+        chunks, contexts = list(batch.extend_seq_lens_cpu), batch.seq_lens_cpu.tolist()
+        requests = prefill_requests(chunks, most_decode_rows=1)
+        if requests is None:
+            return None
+        # SGLang gives all the rows of a step one form of query.
+        can_project = requests == slice(0, len(chunks))
+        device = self._req_to_token.device.type
+        path = self._shape.path(chunks[requests], contexts[requests], can_project, device)
+        if path == "direct":
+            return None
+        return Prefill(
+            self.forward_metadata,
+            self._shape,
+            path == "dense",
+            requests,
+            host_lens=(chunks, contexts),
+            device_lens=(batch.extend_seq_lens, batch.seq_lens),
+            page_size=self.token_to_kv_pool.page_size,
+        )
 
     def step_of(self, rows: int) -> Step:
         """Data-parallel attention may pad a batch after its metadata was made."""
@@ -146,6 +181,41 @@ class Backend(AttentionBackend):
 
     # Attention
 
+    @property
+    def use_mha(self) -> bool:
+        """The model then calls prepare_prefill_qkv, and attends with what that returns."""
+        return self.prefill is not None and self.prefill.dense
+
+    def _cache(self, layer: Any) -> torch.Tensor:
+        cache = self.token_to_kv_pool.get_key_buffer(layer.layer_id)
+        return cache.view(torch.uint8) if self._shape.byte_cache else cache
+
+    def _store(self, latent: torch.Tensor, rope_key: torch.Tensor, layer: Any, batch: Any) -> None:
+        indexattn.kv_store(
+            latent,
+            rope_key=rope_key,
+            slots=batch.out_cache_loc,
+            cache=self._cache(layer),
+            scale_format="pow2" if self.token_to_kv_pool.kv_scale_ue8m0 else "linear",
+            faults=self._faults.record,
+        )
+
+    def prepare_prefill_qkv(
+        self,
+        *,
+        q: torch.Tensor,
+        q_pe: torch.Tensor,
+        kv_a: torch.Tensor,
+        k_pe: torch.Tensor,
+        positions: torch.Tensor,
+        layer: Any,
+        forward_batch: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        assert self.prefill
+        q[..., self._shape.plain_dim :], k_pe = layer.rotary_emb(positions, q_pe, k_pe)
+        self._store(kv_a, k_pe, layer, forward_batch)
+        return q, *self.prefill.project(self._cache(layer), layer.kv_b_proj, q.dtype)
+
     def forward_extend(
         self,
         q: torch.Tensor,
@@ -154,25 +224,21 @@ class Backend(AttentionBackend):
         layer: Any,
         forward_batch: Any,
         save_kv_cache: bool = True,
-        *,
-        q_rope: torch.Tensor,
-        k_rope: torch.Tensor,
-        topk_indices: torch.Tensor,
+        q_rope: torch.Tensor | None = None,
+        k_rope: torch.Tensor | None = None,
+        topk_indices: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        pool, step = self.token_to_kv_pool, self.step_of(len(q))
-        cache = pool.get_key_buffer(layer.layer_id)
-        if pool.dsa_kv_cache_store_fp8:
-            cache = cache.view(torch.uint8)
+        if self.prefill and self.prefill.dense:
+            out = q.new_empty(len(q), *v.shape[1:])
+            self.prefill.attend_densely(q, k, v, self.indices, layer.scaling, out)
+            out[self.prefill.rows.stop :] = 0  # Padding.
+            return out
         if save_kv_cache:
-            indexattn.kv_store(
-                k[:, 0],
-                rope_key=k_rope[:, 0],
-                slots=forward_batch.out_cache_loc,
-                cache=cache,
-                scale_format="pow2" if pool.kv_scale_ue8m0 else "linear",
-                faults=step.faults,
-            )
-        return step.attend(q, q_rope, cache, topk_indices[: len(q)], layer.scaling)
+            self._store(k, k_rope, layer, forward_batch)
+        step, cache = self.step_of(len(q)), self._cache(layer)
+        return attend_over_latents(
+            step, self.prefill, q, q_rope, cache, layer.scaling, self.indices, topk_indices
+        )
 
     forward_decode = forward_extend
 

@@ -2,6 +2,7 @@
 
 import pkgutil
 
+from sglang.srt.arg_groups import choices
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -23,6 +24,8 @@ def install() -> None:
         target = f"sglang.srt.{name}"
         pkgutil.resolve_name(target)  # The registry only logs a target that is missing.
         HookRegistry.register(target, replacement, HookType.REPLACE)
+    choices.add_deterministic_attention_backend_choices(["dsa"])
+    choices.add_radix_supported_deterministic_attention_backend_choices(["dsa"])
     # On any device, this step follows the graphs' configuration and precedes a back end's choice.
     register_resolution_hook("handle_cpu_backends")(options.configure)
     register_resolution_hook("handle_speculative_decoding")(options.check_speculation)

@@ -49,8 +49,14 @@ def forward(
         eps=norm.variance_epsilon,
         **turn,
     )
-    if not return_indices:
+    # SGLang asks a dense prefill for no selection, since its own serve only short requests.
+    needs_indices = backend.prefill and backend.prefill.needs_indices
+    if not (return_indices or needs_indices):
         return None
     queries = indexer.wq_b(q_lora)[0].view(-1, indexer.n_heads, indexer.head_dim)
     codes, weights = step.index_queries(queries, head_weights, **turn)
-    return step.select(codes, weights, cache, indexer.index_topk)
+    if not needs_indices:
+        return step.select(codes, weights, cache, indexer.index_topk)
+    both = ("indices", "slots")
+    backend.indices, slots = step.select(codes, weights, cache, indexer.index_topk, outputs=both)
+    return slots

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
+from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
 
-from .._serving import refuse, refuse_other_models
+from .._serving import DSA_ARCHITECTURES, refuse, refuse_other_models
 
 _CACHE_DTYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
 
@@ -26,6 +27,9 @@ _FIXED_OPTIONS = {
     "enable_fp4_indexer": False,
     "enable_dsa_fp4_indexer": False,
     "enable_flashindexer": False,
+    "enable_nvidia_megakernel": False,
+    "indexer_kv_cache_dtype": None,
+    "speculative_adaptive": False,
 }
 
 # What a checkpoint may say to change the indexer or attention. Neither model does.
@@ -46,12 +50,14 @@ def keep(view: Any) -> dict[str, Any]:
 
 def configure(server_args: Any, next_step: Callable[[Any], None]) -> None:
     options, model = resolving_view(server_args), model_config_of(server_args).hf_config
-    refuse_other_models(model.architectures[0])
+    refuse_other_models(model.architectures[0], DSA_ARCHITECTURES)
     graphs = options.cuda_graph_config
     chose_prefill_graphs = (Phase.PREFILL, "backend") in server_args._cuda_graph_config_locked
     asked: dict[str, object] = {
         f"--device {options.device}": options.device not in ("cpu", "cuda"),
         f"--kv-cache-dtype {options.kv_cache_dtype}": options.kv_cache_dtype not in _CACHE_DTYPES,
+        # Faults are read where the host makes a step's metadata.
+        "SGLANG_ENABLE_METADATA_GLUE_GRAPH": envs.SGLANG_ENABLE_METADATA_GLUE_GRAPH.get(),
         "CUDA graphs of prefills": (
             chose_prefill_graphs and graphs.prefill.backend != Backend.DISABLED
         ),

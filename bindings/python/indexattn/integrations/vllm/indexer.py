@@ -1,4 +1,4 @@
-"""The indexer, for vLLM's two forms of the models. Both leave positions in its top-k buffer."""
+"""The indexer of DeepSeek-V3.2 and GLM-5, in vLLM's two forms. Both fill its top-k buffer."""
 
 from typing import Any
 
@@ -6,20 +6,13 @@ import torch
 from vllm.forward_context import get_forward_context
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from .._serving.layer import SELECT_WORKSPACE_BYTES
-from .metadata import Metadata, PagedBackend
+from .._serving.prefill import PREFILL_BYTES
+from .metadata import metadata_of
 
 
-class Backend(PagedBackend):
-    @staticmethod
-    def get_name() -> str:
-        return "INDEXATTN_INDEXER"
-
-
-def _metadata(cache_name: str) -> Metadata | None:
-    """None in the run that measures memory."""
-    by_layer = get_forward_context().attn_metadata
-    return None if by_layer is None else by_layer[cache_name]
+def count_scratch(like: torch.Tensor) -> None:
+    """In the run that measures memory, takes what a prefill may. Selection takes less."""
+    like.new_empty(PREFILL_BYTES, dtype=torch.uint8)
 
 
 def select_for_cuda_model(
@@ -40,9 +33,9 @@ def select_for_cuda_model(
     **_: Any,
 ) -> torch.Tensor:
     """For sparse_attn_indexer. The model's fused norm and RoPE have stored both kinds of keys."""
-    metadata = _metadata(cache_name)
+    metadata = metadata_of(cache_name)
     if metadata is None:
-        codes.new_empty(SELECT_WORKSPACE_BYTES, dtype=torch.uint8)  # So that it is counted.
+        count_scratch(codes)
     else:
         rows = metadata.step.rows
         metadata.step.select(codes[:rows], weights[:rows], cache, k, indices=picks[:rows])
@@ -84,14 +77,14 @@ def _store_and_select(
     cache_name: str,
     picks: torch.Tensor,
 ) -> None:
-    metadata = _metadata(cache_name)
+    metadata = metadata_of(cache_name)
     if metadata is None:
         return
     step, rows = metadata.step, metadata.step.rows
     cache = get_forward_context().no_compile_layers[cache_name].kv_cache
     keys, head_weights = keys_and_weights[:rows].tensor_split([queries.shape[2]], dim=1)
     turn = {"cos_sin": cos_sin, "positions": positions[:rows], "rope": rope}
-    slots = metadata.slot_mapping[:rows]
+    slots = metadata.slot_mapping
     step.store_index_keys(keys, slots, cache, gamma=gamma, beta=beta, eps=eps, **turn)
     codes, weights = step.index_queries(queries[:rows], head_weights, **turn)
     step.select(codes, weights, cache, picks.shape[1], indices=picks[:rows])
