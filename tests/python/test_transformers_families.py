@@ -64,6 +64,12 @@ def test_generates_the_same_tokens_without_padding_and_with_rejected_drafts(mode
     assert torch.equal(models[1].generate(ids, prompt_lookup_num_tokens=5, **GREEDY), expected)
 
 
+def test_padding_of_any_length_changes_nothing(models):
+    ids, mask = prompts((7, TOKENS))
+    padded = models[1](ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
+    assert relative_error(padded.logits[:, 7:], models[0](ids[:, 7:]).logits) < 1e-5
+
+
 def test_logits_agree_across_chunks_and_padding(models, monkeypatch):
     monkeypatch.setattr(attention, "_ROWS_PER_CHUNK", 27)
     ids, mask = prompts((0, TOKENS), (8, TOKENS), (0, 27), (0, 0))
