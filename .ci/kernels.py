@@ -6,6 +6,7 @@ keeps it cannot have changed the kernel's speed.
 """
 
 import argparse
+import functools
 import hashlib
 import re
 import subprocess
@@ -19,6 +20,7 @@ import tomllib
 from elftools.elf.elffile import ELFFile
 
 STACK_LIMITS = Path(__file__).with_name("stack_limits.toml")
+DRIVER_SHARED_BYTES = 1024
 
 
 @dataclass(frozen=True, order=True)
@@ -29,6 +31,12 @@ class Kernel:
     stack: int
     shared: int
     code: str
+    symbol: str
+
+    @property
+    def template(self) -> str:
+        """The name without template arguments, which change far more often."""
+        return self.name.partition("<")[0]
 
     def __str__(self) -> str:
         sizes = f"{self.registers:9} {self.stack:5} {self.shared:6}"
@@ -39,6 +47,7 @@ def output_of(*command: str | Path, folder: str | None = None) -> str:
     return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
 
 
+@functools.cache
 def plain_name(symbol: str) -> str:
     name = output_of("c++filt", "--no-params", symbol).strip()
     return re.sub(r"ixa::(cuda::)?|\(anonymous namespace\)::", "", name)
@@ -57,10 +66,12 @@ def read_kernels(library: Path) -> list[Kernel]:
                 elf = ELFFile(stream)
                 for symbol, registers, stack, shared in re.findall(usage, report):
                     code = hashlib.sha256(elf.get_section_by_name(f".text.{symbol}").data())
-                    sizes = int(registers), int(stack), int(shared)
                     architecture = cubin.suffixes[-2][1:]
-                    name = plain_name(symbol)
-                    kernels.append(Kernel(name, architecture, *sizes, code.hexdigest()[:12]))
+                    # From Hopper on, the report includes the driver's part of shared memory.
+                    drivers = 0 if architecture.startswith("sm_8") else DRIVER_SHARED_BYTES
+                    sizes = int(registers), int(stack), max(int(shared) - drivers, 0)
+                    name, digest = plain_name(symbol), code.hexdigest()[:12]
+                    kernels.append(Kernel(name, architecture, *sizes, digest, symbol))
     if not kernels:
         sys.exit(f"{library} holds no CUDA kernel")
     return sorted(kernels)
@@ -68,7 +79,19 @@ def read_kernels(library: Path) -> list[Kernel]:
 
 def past_their_limit(kernels: list[Kernel]) -> list[Kernel]:
     limits = tomllib.loads(STACK_LIMITS.read_text())
-    return [k for k in kernels if k.stack > limits.get(k.architecture, {}).get(k.name, 0)]
+    return [k for k in kernels if k.stack > limits.get(k.architecture, {}).get(k.template, 0)]
+
+
+def tightest_limits(kernels: list[Kernel]) -> str:
+    limits: dict[str, dict[str, int]] = {}
+    for kernel in kernels:
+        if kernel.stack > 0:
+            known = limits.setdefault(kernel.architecture, {})
+            known[kernel.template] = max(known.get(kernel.template, 0), kernel.stack)
+    lines = ["# The most bytes of stack for any instance of a kernel. One that is absent has none."]
+    for architecture, known in sorted(limits.items()):
+        lines += ["", f"[{architecture}]", *(f'"{name}" = {most}' for name, most in known.items())]
+    return "\n".join(lines)
 
 
 def main() -> None:
@@ -77,9 +100,18 @@ def main() -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--against", type=Path, help="list only code that this library lacks")
     mode.add_argument("--check", action="store_true", help=f"fail past {STACK_LIMITS.name}")
+    mode.add_argument("--limits", action="store_true", help=f"print a tight {STACK_LIMITS.name}")
+    mode.add_argument("--needs", action="store_true", help="print the list that tests/gpus reads")
     options = parser.parse_args()
 
     kernels = shown = read_kernels(options.library)
+    if options.limits:
+        print(tightest_limits(kernels))
+        return
+    if options.needs:
+        for kernel in kernels:
+            print(kernel.symbol, kernel.architecture, kernel.registers, kernel.shared)
+        return
     if options.against:
         known = {kernel.code for kernel in read_kernels(options.against)}
         shown = [kernel for kernel in kernels if kernel.code not in known]

@@ -108,6 +108,10 @@ elif cpp.get_id() == 'clang'
   )
 endif
 
+if have_cuda
+  subdir('gpus')
+endif
+
 if host_machine.cpu_family() == 'x86_64'
   subdir('emulation')
 endif

@@ -22,6 +22,9 @@ cuda_targets = [
   ['sm90a', ['-gencode=arch=compute_90a,code=sm_90a', '-DIXA_SM90A'], sm90_sources],
 ]
 cuda_flags = ['-Xcompiler=-fvisibility=hidden', '--expt-relaxed-constexpr']
+if architectures.length() > 1
+  cuda_flags += '--compress-mode=size'
+endif
 if get_option('nvcc_werror')
   cuda_flags += '--Werror=all-warnings'
 endif

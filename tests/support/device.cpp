@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "support/mismatch.h"
 #include "support/settings.h"
@@ -11,6 +12,23 @@ namespace {
 
 int64_t size_class(int64_t bytes) {
   return static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(bytes, 1 << 16)));
+}
+
+std::unique_ptr<Device> open_capped(DLDeviceType type, ixa_tier cap, int32_t threads) {
+  const ixa_context_options options = {
+      .struct_size = sizeof options, .device_type = type, .max_tier = cap, .num_threads = threads};
+  ixa_context* context = nullptr;
+  const ixa_status status = ixa_context_create(&options, &context);
+  if (status == IXA_DEVICE_UNAVAILABLE) return nullptr;
+  require_ok(status);
+  ixa_context_info info = {.struct_size = sizeof info};
+  require_ok(ixa_context_describe(context, &info));
+  // The loader only warns of a library that it cannot preload, and the real GPU would then pass.
+  const char* imitated = std::getenv("IXA_TEST_GPU");
+  if (type == kDLCUDA && imitated != nullptr && info.name != text("imitated ", imitated)) {
+    fail("IXA_TEST_GPU is ", imitated, ", but the library sees ", info.name);
+  }
+  return std::make_unique<Device>(context, info.tier);
 }
 
 }  // namespace
@@ -27,18 +45,15 @@ void require_error(ixa_status status, ixa_status expected, const std::string& wo
 }
 
 std::unique_ptr<Device> Device::open(ixa_tier tier, int32_t threads) {
-  const ixa_context_options options = {.struct_size = sizeof options,
-                                       .device_type = tier >= IXA_TIER_SM_80 ? kDLCUDA : kDLCPU,
-                                       .max_tier = tier,
-                                       .num_threads = threads};
-  ixa_context* context = nullptr;
-  const ixa_status status = ixa_context_create(&options, &context);
-  if (status == IXA_DEVICE_UNAVAILABLE) return nullptr;
-  require_ok(status);
-  ixa_context_info info = {.struct_size = sizeof info};
-  require_ok(ixa_context_describe(context, &info));
-  auto device = std::make_unique<Device>(context, info.tier);
-  return tier == IXA_TIER_BEST || info.tier == tier ? std::move(device) : nullptr;
+  // A cap of sm_80 takes away what Ada and Blackwell add to that tier, so they are tested with
+  // none.
+  if (tier == IXA_TIER_SM_80) {
+    auto uncapped = open_capped(kDLCUDA, IXA_TIER_BEST, threads);
+    if (uncapped == nullptr || uncapped->tier() == tier) return uncapped;
+  }
+  auto device = open_capped(tier >= IXA_TIER_SM_80 ? kDLCUDA : kDLCPU, tier, threads);
+  if (device == nullptr || tier == IXA_TIER_BEST || device->tier() == tier) return device;
+  return nullptr;
 }
 
 Device* Device::shared(ixa_tier tier) {
