@@ -17,6 +17,8 @@ _REPLAYS = 7
 _LONG_CALL_US = 1000
 _LONG_SAMPLES = 3
 _IDLE_SECONDS = 0.06
+_QUICK_CALLS = 8
+_SPIN_CYCLES_PER_SECOND = 3e9  # More than any GPU counts.
 
 _CPU_ROUNDS = (3, 25)
 _CPU_SECONDS = 1.0
@@ -99,3 +101,29 @@ def measure(device: torch.device, candidates: dict[str, list[Call]]) -> dict[str
     if device.type == "cpu":
         return _cpu_us(candidates)
     return {name: _gpu_us(calls) for name, calls in candidates.items()}
+
+
+def _queued_us(call: Call, count: int, host_seconds: float) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # The host queues the calls while this spins, so its own time is left out.
+    torch.cuda._sleep(int((count + 1) * host_seconds * _SPIN_CYCLES_PER_SECOND))
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return float(1e3 * start.elapsed_time(end) / count)
+
+
+def quickly(device: torch.device, call: Call) -> float:
+    """A rougher time, in milliseconds of running, with no graph and no turns over caches."""
+    call()
+    start = time.perf_counter()
+    call()
+    host_seconds = time.perf_counter() - start
+    if device.type == "cpu":
+        return 1e6 * host_seconds
+    with torch.cuda.device(device):
+        once = _queued_us(call, 1, host_seconds)
+        count = min(int(_LONG_CALL_US / once), _QUICK_CALLS)
+        return min([once, *(_queued_us(call, count, host_seconds) for _ in range(2) if count > 1)])

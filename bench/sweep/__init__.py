@@ -1,0 +1,1 @@
+"""Random legal calls, each timed beside plain PyTorch and beside the nearest tuned case."""
