@@ -50,9 +50,7 @@ const std::vector<ixa_context*>& contexts() {
 }
 
 // Far apart, and never read.
-void* address(int64_t number) {
-  return reinterpret_cast<void*>((number + 1) << 52);  // NOLINT(performance-no-int-to-ptr)
-}
+void* address(int64_t number) { return reinterpret_cast<void*>((number + 1) << 52); }
 
 // A case's call, whose shapes can change.
 class Shapes {
