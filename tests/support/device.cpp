@@ -31,6 +31,15 @@ std::unique_ptr<Device> open_capped(DLDeviceType type, ixa_tier cap, int32_t thr
   return std::make_unique<Device>(context, info.tier);
 }
 
+// Tests name the kernels that an H100 or H200 gets at each tier. Another GPU may choose otherwise.
+bool chooses_as_an_h100() {
+  const Device* hopper = Device::shared(IXA_TIER_SM_90A);
+  if (hopper == nullptr) return false;
+  ixa_context_info info = {.struct_size = sizeof info};
+  require_ok(ixa_context_describe(hopper->context(), &info));
+  return info.processors == 132;
+}
+
 }  // namespace
 
 void require_ok(ixa_status status) {
@@ -174,7 +183,8 @@ void Stage::place(Call& call) {
   if (options_.workspace == Options::kPreferred) grow_workspace(preferred);
   if (options_.workspace == Options::kMinimum) grow_workspace(minimum);
   if (options_.workspace == Options::kExactly) grow_workspace(options_.workspace_bytes);
-  if (options_.kernel != nullptr && device_.is_cuda() && kernel(call) != options_.kernel) {
+  const bool named = options_.kernel != nullptr && device_.is_cuda() && chooses_as_an_h100();
+  if (named && kernel(call) != options_.kernel) {
     fail("the call gets the kernel ", kernel(call), ", expected ", options_.kernel);
   }
 }
