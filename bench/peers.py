@@ -1,4 +1,8 @@
-"""Other libraries on the same inputs. A peer is timed wherever it is installed and applies."""
+"""Other libraries on the same inputs. A peer is timed wherever it is installed and applies.
+
+The calls are those of sgl-deep-gemm, sgl-flash-mla and flashinfer-python, at the releases that
+indexattn.compat serves.
+"""
 
 import functools
 import importlib
@@ -27,7 +31,7 @@ from .timing import Call
 
 _MATMUL_SIZE = 2048
 _FLASH_MLA_HEADS = 64
-_DEEP_GEMM_ROWS = 2
+_DEEP_GEMM_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -149,15 +153,17 @@ def _deep_gemm(case: Case, arguments: Arguments) -> Call | None:
         query, lens = query.unflatten(0, (case.requests, -1)), lens.view(case.requests, -1)
         cache = cache.view(-1, PAGE_SIZE, 1, INDEX_ROW_BYTES)
         plan = deep_gemm.get_paged_mqa_logits_metadata(lens, PAGE_SIZE, deep_gemm.get_num_sms())
-        return lambda: deep_gemm.fp8_paged_mqa_logits(
-            query, cache, weights, lens, table, plan, case.width
+        return lambda: deep_gemm.fp8_fp4_paged_mqa_logits(
+            (query, None), cache, weights, lens, table, plan, case.width
         )
     if case.requests > 1:
         return None
     codes, scales = cache[table[0]].tensor_split([PAGE_SIZE * INDEX_DIM], dim=1)
     keys = (codes.reshape(-1, INDEX_DIM).view(query.dtype), scales.flatten().view(torch.float32))
     starts = torch.zeros_like(lens)
-    return lambda: deep_gemm.fp8_mqa_logits(query, keys, weights, starts, lens, False)
+    return lambda: deep_gemm.fp8_fp4_mqa_logits(
+        (query, None), keys, weights, starts, lens, case.width
+    )
 
 
 # A case's turns share one query, as indexattn's do, or it would be cold in L2 for the peer alone.
@@ -174,7 +180,7 @@ def _flash_mla(case: Case, arguments: Arguments) -> Call:
     cache, plan = cache.view(-1, PAGE_SIZE, 1, KV_ROW_BYTES), flash_mla.get_mla_metadata()[0]
     query, slots = (rows.unflatten(0, (case.requests, -1)) for rows in (query, slots))
     return lambda: flash_mla.flash_mla_with_kvcache(
-        query, cache, None, None, LATENT_DIM, plan, None, scale, False, True, slots
+        query, cache, None, None, LATENT_DIM, plan, None, scale, False, True, slots, kv_format="V32"
     )
 
 

@@ -21,6 +21,8 @@ class Run:
     """Microseconds, by the name of the case."""
     peer_times: dict[str, dict[str, float]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+    """The error of each case that raised or gave a wrong result. It may have a time as well."""
 
     @property
     def title(self) -> str:
@@ -90,6 +92,8 @@ def load(paths: list[Path]) -> list[Run]:
     runs: dict[str, Run] = {}
     for run in (Run(**fields) for path in paths for fields in json.loads(path.read_text())):
         joined = runs.setdefault(run.title, run)
+        earlier = {name: why for name, why in joined.failed.items() if name not in run.times}
+        joined.failed = earlier | run.failed
         joined.times |= run.times
         joined.peer_times |= run.peer_times
         skipped = joined.skipped | run.skipped

@@ -1,8 +1,9 @@
-"""Times cases on one device, and prints each as it finishes."""
+"""Times and checks cases on one device, and prints each as it finishes."""
 
 import contextlib
 import functools
 import gc
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,12 +13,14 @@ import indexattn
 
 from . import report, timing
 from .cases import Case
-from .data import PAGE_SIZE, Data, Unavailable
+from .checks import CHECKS, Wrong
+from .data import PAGE_SIZE, Arguments, Data, Unavailable
 from .peers import PEERS, Peer, matmul
 from .results import Run
 from .workloads import BUILDERS, operator_of
 
 _OURS = "indexattn"
+_FAILURES = (Wrong, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 # The peers are written for DeepSeek-V3.2, and for rows of one length with no window.
 _PLAIN_TAGS = {"bf16", "fp8", "clustered", "real", "token_table", "verify", "extend", "trim"}
 
@@ -38,9 +41,14 @@ class Runner:
             return []
         return [peer for peer in PEERS if peer.serves(case, self.device)]
 
-    def _time(self, case: Case, run: Run) -> None:
+    def _time_and_check(self, case: Case, run: Run) -> None:
         torch.manual_seed(0)
         turns = BUILDERS[case.operator](case, self.data)
+        self._time(case, turns, run)
+        call = functools.partial(operator_of(case), **turns[-1])
+        CHECKS[case.operator](functools.partial(timing.run_once, self.device, call), **turns[-1])
+
+    def _time(self, case: Case, turns: list[Arguments], run: Run) -> None:
         candidates: dict[str, list[timing.Call]] = {
             _OURS: [functools.partial(operator_of(case), **arguments) for arguments in turns]
         }
@@ -91,20 +99,37 @@ class Runner:
         run = Run(self.device.type, info.name, info.tier, info.processors, str(torch.__version__))
         print(run.title, flush=True)
         with self._ready_to_time():
-            for case in cases:
+            for number, case in enumerate(cases, 1):
                 try:
-                    with _at_tier_of(case, info.tier):
-                        self._time(case, run)
+                    with (
+                        _status(f"[{number}/{len(cases)}] {case.name}"),
+                        _at_tier_of(case, info.tier),
+                    ):
+                        self._time_and_check(case, run)
                     print(report.line(run, case), flush=True)
                 except (Unavailable, torch.OutOfMemoryError) as reason:
+                    run.times.pop(case.name, None)
                     run.skipped[case.name] = str(reason).partition(". ")[0]
                     print(f"{case.name}: skipped, {run.skipped[case.name]}", flush=True)
-                except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+                except _FAILURES as error:
                     self.failures += 1
-                    run.skipped[case.name] = f"it failed with {error!r:.200}"
+                    run.failed[case.name] = f"{error!r:.200}"
+                    if case.name in run.times:
+                        print(report.line(run, case))
                     print(f"{case.name}: FAILED, {error}", flush=True)
                 yield run
         print(report.summary(run), flush=True)
+
+
+@contextlib.contextmanager
+def _status(words: str) -> Iterator[None]:
+    """On a terminal, a line that the result then replaces."""
+    shown = sys.stderr.isatty()
+    print(words * shown, end="", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        print("\r\x1b[K" * shown, end="", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

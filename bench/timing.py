@@ -96,6 +96,14 @@ def rehearse(device: torch.device, calls: list[Call]) -> None:
         _capture(calls[:1])
 
 
+def run_once(device: torch.device, call: Call) -> None:
+    """Runs a call as it is timed, which on a GPU is in a graph."""
+    if device.type == "cpu":
+        call()
+    else:
+        _replay_us(_capture([call]), 1)
+
+
 def measure(device: torch.device, candidates: dict[str, list[Call]]) -> dict[str, float]:
     """On a GPU, the current stream must not be the default one, which cannot be captured."""
     if device.type == "cpu":

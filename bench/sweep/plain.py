@@ -1,71 +1,28 @@
 """Each operator's steps as a PyTorch user would write them."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
+from .. import formats
+from ..formats import FP8, FP8_BLOCK, e8m0, scaled, widened
 from .shapes import Shape
 
-_FP8, _FP8_LARGEST = torch.float8_e4m3fn, 448
-_FP8_BLOCK, _PLANES_TAIL = 128, 64
+_FP8_LARGEST = 448
 # cuDNN would take a tenth of a second to plan for each new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-@functools.cache
-def _fp4_pairs(device: torch.device, dtype: torch.dtype) -> Tensor:
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=dtype, device=device)
-    numbers = torch.cat([magnitudes, -magnitudes])
-    return torch.cartesian_prod(numbers, numbers).flip(1)
-
-
-def widened(codes: Tensor, storage: str, dtype: torch.dtype) -> Tensor:
-    if storage.endswith("fp4"):
-        return _fp4_pairs(codes.device, dtype)[codes.int()].flatten(-2)
-    return codes.view(_FP8).to(dtype)
-
-
-def _scaled(numbers: Tensor, scales: Tensor) -> Tensor:
-    groups = numbers.unflatten(-1, (scales.shape[-1], -1))
-    return (groups * scales.to(numbers.dtype)[..., None]).flatten(-2)
-
-
-def _e8m0(scales: Tensor) -> Tensor:
-    return (scales.int() << 23).view(torch.float32)
-
-
 def kv_rows(shape: Shape, cache: Tensor, slots: Tensor) -> Tensor:
-    """[*slots.shape, dim] of a cache [pages, P, width]."""
-    pages, places, coded = slots // shape.page, slots % shape.page, shape.value_dim
-    widen = functools.partial(widened, storage=shape.storage, dtype=shape.dtype)
-    if shape.storage == "fp8_planes":
-        coded -= _PLANES_TAIL
-        planes = cache.flatten(1).tensor_split([shape.page * (coded + 2 * _PLANES_TAIL)], 1)
-        data, scales = (plane.unflatten(1, (shape.page, -1))[pages, places] for plane in planes)
-        numbers = _scaled(widen(data[..., :coded]), _e8m0(scales[..., : coded // _PLANES_TAIL]))
-        return torch.cat([numbers, data[..., coded:].view(torch.bfloat16).to(shape.dtype)], -1)
-    rows = cache[pages, places]
-    if shape.storage == "floats":
-        return rows
-    if shape.storage == "mxfp8":
-        return _scaled(widen(rows[..., :coded]), _e8m0(rows[..., coded:]))
-    if shape.storage == "nvfp4":
-        return _scaled(widen(rows[..., : coded // 2]), rows[..., coded // 2 :].view(_FP8))
-    codes, scales, rope = rows.tensor_split([coded, coded + 4 * coded // _FP8_BLOCK], -1)
-    latent = _scaled(widen(codes), scales.view(torch.float32))
-    if shape.dim == coded:
-        return latent
-    return torch.cat([latent, rope.view(torch.bfloat16).to(shape.dtype)], -1)
+    return formats.kv_rows(cache, slots, shape.storage, shape.value_dim, shape.dtype)
 
 
 def kv_store(shape: Shape, rows: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
     if shape.storage == "fp8_blocks":
-        groups = rows[:, : shape.value_dim].float().unflatten(1, (-1, _FP8_BLOCK))
+        groups = rows[:, : shape.value_dim].float().unflatten(1, (-1, FP8_BLOCK))
         scales = groups.abs().amax(2, keepdim=True).clamp_(min=1e-4) / _FP8_LARGEST
-        parts = [(groups * scales.reciprocal()).to(_FP8).flatten(1), scales.flatten(1)]
+        parts = [(groups * scales.reciprocal()).to(FP8).flatten(1), scales.flatten(1)]
         if shape.dim > shape.value_dim:
             parts.append(rows[:, shape.value_dim :].bfloat16())
         rows = torch.cat([part.view(torch.uint8) for part in parts], 1)
@@ -87,7 +44,7 @@ def index_scores(
         if shape.storage == "fp8":
             key_scales = scales.view(torch.float32).flatten(1)[:, None]
         else:
-            keys = _scaled(keys, _e8m0(scales).view(shape.requests, keys.shape[1], -1))
+            keys = scaled(keys, e8m0(scales).view(shape.requests, keys.shape[1], -1))
     products = (query.view(shape.requests, -1, shape.dim) @ keys.mT).relu_()
     by_row = products.view(shape.rows, shape.heads, -1)
     scores = (weights.to(shape.dtype)[:, None] @ by_row).view(shape.requests, shape.rows_each, -1)

@@ -3,6 +3,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import indexattn
 from bench import cases, report, results
 from bench.__main__ import main
 
@@ -15,7 +16,12 @@ SMALL_CASES = [
     "sparse_attention 3x1x2304 heads=4 fp8 no_rope page=192 after_index_keys live=2",
     "two_pools 2x2x2048 heads=4 k=64 bf16",
     "grouped_heads 2x1x1024 heads=8 k=256",
+    "two_pools 2x1x2048 heads=4 k=64",
+    "two_pools 1x3x2048 heads=4 k=64 v41",
+    "byte_prefill 1x3x2304 heads=4",
+    "selected_dense 1x96x96 heads=2 k=16",
     "extend_attention 1x64x64 heads=8",
+    "extend_attention 2x9x128 heads=8 window=32",
     "extend_attention 2x1x128 heads=8",
     "batch_metadata 2x4x256 verify token_table",
     "batch_metadata 2x4x2048 extend trim",
@@ -23,6 +29,7 @@ SMALL_CASES = [
     "index_key 1x70",
     "norm_rope 2x3 heads=2",
     "compress 2x5",
+    "compress 2x1 ratio=128",
     "expand_indices 2x1 window=16",
     "expand_indices 2x3 k=8",
     "kv_store 3x1 nvfp4",
@@ -50,6 +57,51 @@ def test_every_operator_is_timed_and_a_case_without_data_is_skipped(device, tmp_
     assert len(run["peer_times"]["extend_attention 1x64x64 heads=8"]) == 1
 
 
+def nudge(output):
+    """Makes one number of every row wrong."""
+    if output.is_floating_point():
+        output.flatten(1)[:, 0] += output.nan_to_num().abs().max()
+    else:
+        output[:, 0] += 1
+
+
+@pytest.mark.parametrize("name", SMALL_CASES)
+def test_a_check_refuses_a_result_that_is_missing_or_a_little_wrong(name):
+    torch = pytest.importorskip("torch")
+    from bench import checks, data, workloads
+
+    torch.manual_seed(0)
+    case = cases.parse(name)
+    (arguments,) = workloads.BUILDERS[case.operator](case, data.Data(torch.device("cpu"), None))
+    last = arguments.get("attend", arguments)
+
+    def a_little_wrong():
+        workloads.operator_of(case)(**arguments)
+        if case.operator in ("index_key", "kv_store"):
+            last["cache"].copy_(last["cache"].flatten(1).roll(4, 1).view_as(last["cache"]))
+            return
+        names = ("outputs", "out", "latent", "slots", "scores", "page_table")
+        output = next(last[name] for name in names if name in last)
+        nudge(output[0] if isinstance(output, list) else output)
+
+    workloads.operator_of(case)(**arguments)
+    for run in (lambda: None, a_little_wrong):
+        with pytest.raises(checks.Wrong):
+            checks.CHECKS[case.operator](run, **arguments)
+
+
+def test_a_selection_of_the_wrong_keys_fails_the_run(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("torch")
+    select, name = indexattn.index_select, "index_select 1x1x3000"
+    monkeypatch.setattr("bench.timing._CPU_ROUNDS", (1, 1))
+    monkeypatch.setattr(
+        indexattn, "index_select", lambda weights, **rest: select(weights=weights + 2e-5, **rest)
+    )
+    assert main(["--case", name, "--device=cpu", "--json", str(tmp_path / "run.json")]) == 1
+    assert f"{name}: FAILED, row 0 left out a key" in capsys.readouterr().out
+    assert list(results.load([tmp_path / "run.json"])[0].failed) == [name]
+
+
 @pytest.mark.parametrize("peer", ["torch operators", "DeepGEMM + FlashInfer + FlashMLA"])
 def test_the_peers_of_the_layer_compute_the_same_layer(peer, monkeypatch):
     torch = pytest.importorskip("torch")
@@ -73,7 +125,7 @@ def test_the_peers_of_the_layer_compute_the_same_layer(peer, monkeypatch):
 def test_verdicts_and_the_documents(tmp_path):
     one, two, sixteen = (f"layer {batch}x1x32768 heads=128" for batch in (1, 2, 16))
     run = results.Run(
-        "cuda", "NVIDIA H100", "sm_90a", 132, "2", {one: 10.0, two: 99.0, sixteen: 85.0}
+        "cuda", "NVIDIA H100", "sm_90a", 132, "2", {one: 10.0, two: 99.0, sixteen: 79.0}
     )
     rerun = results.Run("cuda", "NVIDIA H100", "sm_90a", 132, "2", {two: 18.0})
     paths = [tmp_path / "first.json", tmp_path / "second.json"]
@@ -90,9 +142,9 @@ def test_verdicts_and_the_documents(tmp_path):
     assert main(["--load", *map(str, paths), "--docs", str(tmp_path)]) == 0
     text = page.read_text()
     assert "stale" not in text and text.startswith("before") and text.endswith("after\n")
-    assert f"| {two} | 18.0 | the line from 1 to 16 requests | 1.20× | 1.25× | met |" in text
+    assert f"| {two} | 18.0 | the line from 1 to 16 requests | 1.23× | 1.25× | met |" in text
     assert "A peer is ahead" not in text
-    assert "3.34×" in ElementTree.parse(tmp_path / "layer.svg").getroot().itertext()
+    assert "2.86×" in ElementTree.parse(tmp_path / "layer.svg").getroot().itertext()
 
 
 def test_a_bad_case_is_named(capsys):
