@@ -1,4 +1,4 @@
-"""Times the operators beside their targets and whichever peers are installed."""
+"""Times and checks the operators, beside whichever peers are installed."""
 
 import argparse
 import itertools
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import cases, report, results
+from . import cases, pages, report, results
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,7 +32,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--json", type=Path, help="write the results here")
     add("--markdown", type=Path, help="write the tables here")
-    add("--docs", type=Path, metavar="FOLDER", help="rewrite performance.md and layer.svg in it")
+    add(
+        "--docs",
+        type=Path,
+        metavar="FOLDER",
+        help="keep the results in bench/results, and rewrite the manual's figures from there",
+    )
     return parser
 
 
@@ -93,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if flags.markdown:
             flags.markdown.write_text(tables + "\n")
         if flags.docs:
-            report.update_docs(runs, flags.docs)
+            pages.update(runs, flags.docs)
         if flags.load and not (flags.markdown or flags.docs):
             print(tables)
     except (ImportError, OSError, RuntimeError, ValueError, re.error) as error:

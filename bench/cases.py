@@ -13,7 +13,6 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-RECORDED_WITH = "sglang 1.0.1, sgl-flash-mla 1.0.0, vllm 0.35.0, flashinfer-python 0.7.8 and cuDNN frontend 1.35.1"
 _NUMBERS = {"heads": 16, "index_heads": 64, "k": 2048, "width": 0, "window": 0}
 _NUMBERS |= {"page": 64, "d": 128, "live": 0, "ratio": 4}
 _TAGS = {"bf16", "fp8", "fp32", "mxfp4", "v41", "no_rope", "misaligned", "after_index_keys"}
@@ -50,6 +49,10 @@ class Case:
     @property
     def rows(self) -> int:
         return self.requests * self.rows_each
+
+    @property
+    def peer(self) -> str:
+        return self.targets.get("peer", "")
 
     @property
     def versus(self) -> list[str]:

@@ -1,16 +1,12 @@
-"""The headline chart: the decode layer's time beside the recorded peers'."""
+"""A chart of cases' times beside their recorded peers'."""
 
 from html import escape
 
 from .cases import Case
 from .results import Run
 
-_WIDTH, _LEFT, _PEER_BAR, _TOP, _ROW, _BAR = 760, 230, 330, 84, 32, 12
+_WIDTH, _LEFT, _PEER_BAR, _TOP, _ROW, _BAR = 900, 410, 200, 72, 32, 12
 _OURS, _PEERS, _INK = "#1f6feb", "#afb8c1", "#1f2328"
-
-
-def layer_cases(run: Run) -> list[Case]:
-    return [case for case in run.cases() if case.operator == "layer" and case.target("peer_us")]
 
 
 def _text(x: float, y: float, words: str, style: str = "") -> str:
@@ -22,33 +18,26 @@ def _bar(x: float, y: float, length: float, colour: str, label: str) -> str:
     return shape + _text(x + length + 6, y + _BAR - 2, label)
 
 
-def svg(run: Run) -> str:
+def svg(title: str, run: Run, cases: list[Case]) -> str:
     """Each row has its own scale, on which the slower of the two is full length."""
-    cases = layer_cases(run)
     height = _TOP + _ROW * len(cases) + 8
-    title = f"One decode layer (score, select, attend) on an {run.processor}; shorter is faster"
+    heading = f"{title} on an {run.processor}; shorter is faster"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
         f'viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="12" fill="{_INK}">',
         '<rect width="100%" height="100%" fill="white"/>',
-        _text(16, 26, title, 'font-size="14" font-weight="bold"'),
-        _bar(16, 44, _BAR, _OURS, "indexattn"),
-        _bar(
-            110,
-            44,
-            _BAR,
-            _PEERS,
-            "DeepGEMM + SGLang's top-k + FlashMLA with at least 64 heads (recorded separately)",
-        ),
+        _text(16, 26, heading, 'font-size="14" font-weight="bold"'),
+        _bar(16, 42, _BAR, _OURS, "indexattn"),
+        _bar(110, 42, _BAR, _PEERS, "the fastest peer"),
+        _text(204, 40 + _BAR, "Sizes are requests × new tokens of each × context."),
     ]
     for row, case in enumerate(cases):
         ours, theirs = run.times[case.name], float(case.targets["peer_us"])
         scale, y = _PEER_BAR / max(ours, theirs), _TOP + _ROW * row
-        shape = f"{case.heads} heads, {case.requests} × {case.context // 1024}K tokens"
         parts += [
-            _text(_LEFT - 12, y + _BAR + 4, shape, 'text-anchor="end"'),
-            _bar(_LEFT, y, ours * scale, _OURS, f"{ours:.1f} µs"),
-            _bar(_LEFT, y + _BAR + 1, theirs * scale, _PEERS, f"{theirs:.1f} µs"),
-            _text(_WIDTH - 90, y + _BAR + 4, f"{theirs / ours:.2f}×", 'font-weight="bold"'),
+            _text(16, y + _BAR + 4, case.name),
+            _text(_LEFT - 46, y + _BAR + 4, f"{theirs / ours:.2f}×", 'font-weight="bold"'),
+            _bar(_LEFT, y, ours * scale, _OURS, f"{ours:.4g} µs"),
+            _bar(_LEFT, y + _BAR + 1, theirs * scale, _PEERS, f"{theirs:g} µs, {case.peer}"),
         ]
     return "\n".join([*parts, "</svg>\n"])

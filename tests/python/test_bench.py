@@ -1,12 +1,16 @@
 import json
+import re
+import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 import indexattn
-from bench import cases, report, results
+from bench import cases, pages, report, results
 from bench.__main__ import main
 
+ROOT = Path(__file__).parents[2]
 SMALL_CASES = [
     "layer 2x1x2560 heads=4",
     "topk 2x1x3000 clustered k=512 width=4000",
@@ -122,29 +126,56 @@ def test_the_peers_of_the_layer_compute_the_same_layer(peer, monkeypatch):
     assert (ours - theirs).norm() / ours.norm() < 5e-3
 
 
-def test_verdicts_and_the_documents(tmp_path):
+def h100(times, **rest):
+    return results.Run("cuda", "NVIDIA H100 80GB HBM3", "sm_90a", 132, "2", times, **rest)
+
+
+def test_verdicts():
     one, two, sixteen = (f"layer {batch}x1x32768 heads=128" for batch in (1, 2, 16))
-    run = results.Run(
-        "cuda", "NVIDIA H100", "sm_90a", 132, "2", {one: 10.0, two: 99.0, sixteen: 79.0}
-    )
-    rerun = results.Run("cuda", "NVIDIA H100", "sm_90a", 132, "2", {two: 18.0})
-    paths = [tmp_path / "first.json", tmp_path / "second.json"]
-    for each, path in zip((run, rerun), paths, strict=True):
-        results.save([each], path)
+    run = h100({one: 10.0, two: 99.0, sixteen: 79.0})
     assert [run.verdict(case) for case in run.cases()] == ["goal", "missed", "missed"]
-    run.times[sixteen] = 87.0
-    assert f"A peer is ahead in `{sixteen}`." in report.markdown(run)
+    assert "missed must" in report.line(run, run.cases()[1])
+    assert f"| {two} | 99.0 |  |  | the line from 1 to 16 requests | 6.78× |" in report.markdown(
+        run
+    )
     run.processor = "NVIDIA H200"
     assert [run.verdict(case) for case in run.cases()] == ["", "", "missed"]
 
-    page = tmp_path / "performance.md"
-    page.write_text("before\n<!-- bench: cuda -->\nstale\n<!-- bench: end -->\nafter\n")
-    assert main(["--load", *map(str, paths), "--docs", str(tmp_path)]) == 0
-    text = page.read_text()
-    assert "stale" not in text and text.startswith("before") and text.endswith("after\n")
-    assert f"| {two} | 18.0 | the line from 1 to 16 requests | 1.23× | 1.25× | met |" in text
-    assert "A peer is ahead" not in text
-    assert "2.86×" in ElementTree.parse(tmp_path / "layer.svg").getroot().itertext()
+
+@pytest.fixture
+def manual(tmp_path):
+    for folder in ("docs", "bench/results"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    return tmp_path
+
+
+def test_the_manual_has_the_kept_figures(manual):
+    pages.update([], manual / "docs")
+    for page in (manual / "README.md", *manual.glob("docs/*.*")):
+        assert page.read_text() == (ROOT / page.relative_to(manual)).read_text(), (
+            "run: python -m bench --load bench/results/*.json --docs docs"
+        )
+
+
+def test_a_new_run_becomes_the_manual(manual):
+    listed = cases.listed("cuda")
+    times = {name: (case.target("peer_us") or 1) / 2 for name, case in listed.items()}
+    lost, wrong, mended = "topk 64x1x8192", "layer 1x1x32768 heads=16", "layer 1x1x32768 heads=128"
+    first = h100(times | {wrong: 0.1}, failed={wrong: "Wrong('row 0')", mended: "Wrong('row 1')"})
+    paths = [manual / "first.json", manual / "second.json"]
+    results.save([first], paths[0])
+    results.save([h100({lost: 4 * times[lost], mended: times[mended]})], paths[1])
+    assert main(["--load", *map(str, paths), "--docs", str(manual / "docs")]) == 0
+
+    readme, page = ((manual / name).read_text() for name in ("README.md", "docs/performance.md"))
+    assert "| Decode layer, 128 heads | best chain | 2.00× | 2.00× | 6 |" in readme
+    assert "| Decode layer, 16 heads | best chain | 2.00× | 2.00× | 5 |" in readme
+    assert "| DeepSeek-V4's attention, prefill | FlashMLA, SGLang | 2.00× |" in readme
+    assert re.findall(r"\| (.*?) \|.*\| 0.50× \|", page) == [lost]
+    assert f"`{wrong}` failed" in page and f"`{mended}` failed" not in page
+    assert not re.search(r"\b(must|goal)\b", readme + page, re.IGNORECASE)
+    assert "2.00×" in ElementTree.parse(manual / "docs/v4.svg").getroot().itertext()
 
 
 def test_a_bad_case_is_named(capsys):

@@ -1,11 +1,15 @@
-"""What a run measured, its JSON form, and how that stands against the targets."""
+"""What a run measured, its JSON form, and how that stands against the targets.
+
+The JSON files in this folder are the runs that the manual reports.
+"""
 
 import dataclasses
+import datetime
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .cases import Case, listed, parse
+from ..cases import Case, listed, parse
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Run:
     skipped: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
     """The error of each case that raised or gave a wrong result. It may have a time as well."""
+    date: str = field(default_factory=lambda: datetime.date.today().isoformat())
 
     @property
     def title(self) -> str:
@@ -36,20 +41,16 @@ class Run:
         return on_h100 or self.tier in ("avx512", "amx")
 
     def cases(self) -> list[Case]:
-        known = listed(self.device_type)
-        extra = [parse(name) for name in self.times if name not in known]
-        return [case for name, case in known.items() if name in self.times] + extra
+        """Those that were timed and right."""
+        known, good = listed(self.device_type), [n for n in self.times if n not in self.failed]
+        extra = [parse(name) for name in good if name not in known]
+        return [case for name, case in known.items() if name in good] + extra
 
     def speedup(self, case: Case) -> float | None:
         """Over the recorded peer on an H100, and over the same run's baseline on a CPU."""
         timed = self.peer_times.get(case.name, {}).get(case.targets.get("baseline", ""))
         theirs = case.target("peer_us") if "H100" in self.processor else timed
         return theirs and theirs / self.times[case.name]
-
-    def is_behind(self, case: Case) -> bool:
-        """Whether a recorded or a timed peer is faster."""
-        timed = self.peer_times.get(case.name, {}).values()
-        return (self.speedup(case) or 1) < 1 or any(us < self.times[case.name] for us in timed)
 
     def bounds(self, case: Case) -> tuple[float | None, float | None]:
         """The must and the goal: times on a GPU, speedups on a CPU."""
@@ -94,6 +95,7 @@ def load(paths: list[Path]) -> list[Run]:
         joined = runs.setdefault(run.title, run)
         earlier = {name: why for name, why in joined.failed.items() if name not in run.times}
         joined.failed = earlier | run.failed
+        joined.date = max(joined.date, run.date)
         joined.times |= run.times
         joined.peer_times |= run.peer_times
         skipped = joined.skipped | run.skipped
