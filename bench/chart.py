@@ -24,7 +24,7 @@ def svg(title: str, run: Run, cases: list[Case]) -> str:
     left = 70 + _LETTER * max(len(case.name) for case in cases)
     width = left + _PEER_BAR + 100 + _LETTER * max(len(case.peer) for case in cases)
     height = _TOP + _ROW * len(cases) + 8
-    heading = f"{title} on an {run.processor}; shorter is faster"
+    heading = f"{title} on an {run.processor}"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="{_INK}">',
@@ -32,7 +32,7 @@ def svg(title: str, run: Run, cases: list[Case]) -> str:
         _text(16, 26, heading, 'font-size="14" font-weight="bold"'),
         _bar(16, 42, _BAR, _OURS, "indexattn"),
         _bar(110, 42, _BAR, _PEERS, "the fastest peer"),
-        _text(260, 40 + _BAR, "Sizes are requests × new tokens of each × context."),
+        _text(260, 40 + _BAR, "Shorter is faster. Sizes are requests × new tokens × context."),
     ]
     for row, case in enumerate(cases):
         ours, theirs = run.times[case.name], float(case.targets["peer_us"])
