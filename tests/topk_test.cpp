@@ -25,7 +25,7 @@ void require_every_row(Device& device, const Topk& c, const Ints& expected) {
   }
 }
 
-void sweep_distributions(Device& device, TopkShape shape) {
+void sweep_distributions(Device& device, TopkShape shape, const Options& options = {}) {
   Maker make(shape.width);
   for (int d = 0; d < static_cast<int>(Scores::kCount); ++d) {
     shape.distribution = static_cast<Scores>(d);
@@ -33,7 +33,8 @@ void sweep_distributions(Device& device, TopkShape shape) {
     Topk c(make, shape);
     c.tie_break = make.pick({IXA_TIE_BREAK_SMALL, IXA_TIE_BREAK_LARGE});
     c.drop_neg_inf = make.one_in(3);
-    expect_right(device, c, {}, text("distribution ", d, " of Scores"));
+    if (c.slots && d % 2 == 1) c.indices = {};
+    expect_right(device, c, options, text("distribution ", d, " of Scores"));
   }
 }
 
@@ -51,12 +52,76 @@ TIER_TEST(Topk, EveryDistributionAtEveryK) {
   }
 }
 
-// On a GPU, both take shared memory.
+// On a GPU, both take shared memory, until a block has no room to list its winners.
 TIER_TEST(Topk, LargeKInLongRows) {
   Maker make;
-  for (const int64_t k : {2720, 4096, 8192, 8193}) {
+  for (const int64_t k : {2720, 4096, 8193, 19'000, 60'000}) {
     expect_right(device,
                  Topk(make, {.rows = 2, .width = device.sized(20'000, 70'001, 70'001), .k = k}));
+  }
+}
+
+// With a row for every SM, one block takes a whole row, and most of its codes do not fit.
+TEST_ON(kCuda, Topk, EveryDistributionInOneBlock) {
+  Maker make;
+  for (int d = 0; d < static_cast<int>(Scores::kCount); d += device.sized(3, 0, 1)) {
+    const int64_t k = make.pick({512, 2048, 60'000});
+    Topk c(make, {.width = 70'001,
+                  .k = k,
+                  .type = make.pick({kF32, kBf16}),
+                  .distribution = static_cast<Scores>(d)});
+    c.tie_break = make.pick({IXA_TIE_BREAK_SMALL, IXA_TIE_BREAK_LARGE});
+    c.drop_neg_inf = make.one_in(3);
+    constexpr int64_t kRows = 200;
+    c.scores = c.scores.viewed({kRows, 70'001}, {0, 1});
+    c.row_starts = ints(sequence(0, kRows));
+    c.row_lens = ints(Ints(kRows, 0));
+    c.row_lens.slice(0, 0, 2).fill(70'000);
+    c.indices = Tensor(kI32, {kRows, k});
+    if (k < 60'000 || d % 4 == 0) expect_right(device, c, {.kernel = "topk/blocks"});
+  }
+}
+
+TEST_ON(kCuda, Topk, MoreLongRowsThanFitAtOnce) {
+  const int64_t width = device.sized(33'000, 0, 70'000);
+  const Tensor scores = scores_from(1, width, rising).viewed({300, width}, {0, 1});
+  require_every_row(device, Topk(scores, 100), sequence(width - 100, 100));
+}
+
+TEST_ON(kCuda, Topk, EveryDistributionInManyShortRows) {
+  for (const Type type : {kF32, kBf16}) {
+    sweep_distributions(device,
+                        {.rows = 400, .width = device.sized(300, 0, 700), .k = 90, .type = type},
+                        {.kernel = "topk/narrow"});
+  }
+  Maker make;
+  expect_right(device,
+               Topk(make, {.rows = 400, .width = device.sized(3000, 0, 12'000), .ragged = true}));
+}
+
+TEST_ON(kCuda, Topk, ALongRowIsSpreadAtEveryTier) {
+  const char* kernel = device.tier() == IXA_TIER_SM_80 ? "topk/segments" : "topk/clusters";
+  const TopkShape shape = {.rows = 3,
+                           .width = 140'000,
+                           .k = 1000,
+                           .type = kBf16,
+                           .ragged = true,
+                           .shifted = true,
+                           .slots_by = SlotsBy::kTable};
+  Maker make;
+  expect_right(device, Topk(make, shape), {.kernel = kernel});
+  expect_right(device, Topk(make, shape), {.workspace = Options::kNone});
+  if (device.sized(0, 0, 1) == 1) sweep_distributions(device, shape, {.kernel = kernel});
+}
+
+// No range suits all of these scores, so a GPU narrows its bins over several rounds.
+TIER_TEST(Topk, ClustersWithinClusters) {
+  const auto score = [](double i) {
+    const double level = std::floor(i / 1000);
+    return 1 + (level < 5 ? std::exp2(-5 * level) : 0) + std::fmod(i, 3) * 0x1p-23;
+  };
+  for (const int64_t k : {1500, 4500, 5500, 7999}) {
+    expect_right(device, Topk(scores_from(1, 8000, score), k));
   }
 }
 

@@ -45,6 +45,8 @@ cuda_sources = files(
   'norm_rope/cuda.cu',
   'topk/cuda.cu',
   'topk/cuda/blocks.cu',
+  'topk/cuda/select/narrow.cu',
+  'topk/cuda/select/wide.cu',
   'extend_attention/cuda.cu',
   'extend_attention/cuda/bit_mask.cu',
   'extend_attention/cuda/finish.cu',
@@ -63,7 +65,6 @@ cuda_sources = files(
 
 # For sm_90a alone.
 sm90_sources = files(
-  'topk/cuda/select/clusters.cu',
   'extend_attention/cuda/wgmma.cu',
   'index_scores/cuda/wgmma.cu',
   'sparse_attention/cuda/wgmma64/kernel.cu',

@@ -1,6 +1,7 @@
 #include "cases/topk.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace ixa_test {
 namespace {
@@ -21,6 +22,14 @@ double draw_score(Maker& make, Scores distribution, int64_t column) {
       return make.one_in(64) ? make.normal() : make.pick({-kInf, -kInf, kNan, -kNan});
     case Scores::kSpikes:
       return make.normal() + (column % 64 < 2 ? 100 : 0);
+    case Scores::kTwoValues:
+      return make.pick({1.0, 1 + 0x1p-20});
+    case Scores::kMostlyZeros:
+      return make.one_in(50) ? make.normal() : 0;
+    case Scores::kRounded:
+      return std::round(4 * make.normal()) / 10;
+    case Scores::kFiniteMask:
+      return make.one_in(8) ? std::exp(5 * make.normal()) : -1e30;
     default:
       return make.normal();
   }

@@ -14,6 +14,10 @@ enum class Scores {
   kAnyBits,       // NaNs of both signs, infinities and subnormals.
   kMostlyMasked,  // Few scores are above -inf.
   kSpikes,        // The winners stand at one period, which a strided sample hits or misses whole.
+  kTwoValues,     // A few ulps apart.
+  kMostlyZeros,   // The threshold is 0 or one of a few others, as k has it.
+  kRounded,       // Each value is a small flood, which a sample does not show.
+  kFiniteMask,    // Most scores are -1e30, and the others are spread over many octaves.
   kCount
 };
 

@@ -3,6 +3,7 @@
 #include "cases/index_scores.h"
 #include "cases/topk.h"
 #include "cuda/graph.h"
+#include "cuda/green_stream.h"
 #include "cuda/producer.h"
 #include "suite.h"
 #include "support/settings.h"
@@ -61,15 +62,16 @@ TEST_ON(kCuda, Topk, DirtyWorkspaceBesideABusyStream) {
   Topk c(make, {.width = 131'072, .distribution = Scores::kRising});
   const Tensor every_call(kI32, {calls, 2048});
   c.indices = every_call.slice(0, 0, 1);
+  c.block_size = 128;  // Candidates take a workspace at every tier. These are all the blocks.
+  c.candidates = ints({1, 1024}, make.shuffled(1024));
   Placed placed(device, c);
   Placed noise(device, Topk(make, {.rows = 24, .width = 32'768}));
   const Stream busy(device);
   const DLTensor* workspace = placed.stage.launch(nullptr).workspace;
+  if (workspace == nullptr) fail("the call has no workspace to dirty");
   for (int64_t i = 0; i < calls; ++i) {
-    if (workspace != nullptr) {
-      require_cuda(cudaMemsetAsync(workspace->data, 0xFF, workspace->shape[0],
-                                   static_cast<cudaStream_t>(device.stream())));
-    }
+    require_cuda(cudaMemsetAsync(workspace->data, i % 2 == 0 ? 0xFF : 0x7F, workspace->shape[0],
+                                 static_cast<cudaStream_t>(device.stream())));
     placed.call["indices"].description.byte_offset = i * 2048 * 4;
     noise.enqueue(busy.handle());
     placed.enqueue(device.stream());
@@ -77,6 +79,49 @@ TEST_ON(kCuda, Topk, DirtyWorkspaceBesideABusyStream) {
   const Tensor got = placed.stage.download(every_call);
   for (int64_t i = 0; i < calls; ++i) {
     require_integers(text("indices of call ", i).c_str(), got[i], sequence(129'024, 2048));
+  }
+}
+
+TEST_ON(kCuda, Topk, OnAPartOfTheGpu) {
+  Maker make;
+  const Topk c(make, {.rows = 4, .width = 131'072, .slots_by = SlotsBy::kTable});
+  for (const unsigned multiprocessors : {8, 16, 24, 64, 120}) {
+    const GreenStream green(multiprocessors);
+    for (const bool in_graph : {false, true}) {
+      Placed placed(device, c);
+      device.wait();
+      if (in_graph) {
+        Graph(green.handle(), [&] { placed.enqueue(green.handle()); }).replay();
+      } else {
+        placed.enqueue(green.handle());
+      }
+      green.wait();
+      require_right(c, placed.collect());
+    }
+  }
+}
+
+// The kernel guesses a row's extent from what it can read before its producer ends.
+TEST_ON(kCuda, Topk, LengthsThatChangeJustBeforeTheCall) {
+  Maker make;
+  const TopkShape shape = {.rows = 6,
+                           .width = device.sized(20'000, 0, 140'000),
+                           .ragged = true,
+                           .shifted = true,
+                           .slots_by = SlotsBy::kTable};
+  const Topk c(make, shape);
+  Placed placed(device, c);
+  Stage originals(device);
+  for (const Tensor& numbers : {c.row_lens, c.row_starts, c.row_requests, c.table_starts}) {
+    const LateCopies work = {
+        .copies = {{placed.stage.address(numbers), originals.address(numbers), 4 * shape.rows}},
+        .count = 1};
+    Ints stale = numbers.integers();
+    for (int64_t& number : stale) number /= 2;
+    const Tensor staged = ints(stale);
+    device.copy(placed.stage.address(numbers), staged.at(0), 4 * shape.rows);
+    require_cuda(copy_late(work, device.stream()));
+    require_right(c, placed.finish());
   }
 }
 

@@ -6,6 +6,9 @@
 namespace ixa::cuda {
 
 __device__ __forceinline__ int warp_total(int value) { return __reduce_add_sync(kAllLanes, value); }
+__device__ __forceinline__ uint32_t warp_total(uint32_t value) {
+  return __reduce_add_sync(kAllLanes, value);
+}
 __device__ __forceinline__ int64_t warp_total(int64_t value) { return lanes_sum(value); }
 
 template <typename T>

@@ -59,6 +59,11 @@ struct L2Policy {
 
 inline constexpr int kLineBytes = 128;
 
+// Starts bringing the line of this byte into L2.
+__device__ __forceinline__ void prefetch_line(const std::byte* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(at)));
+}
+
 // Gives up an aligned line of scratch that has been read for the last time. L2 would otherwise
 // write it back, which amid reads from memory costs three times as much as reading it.
 __device__ __forceinline__ void discard_line(const std::byte* line) {

@@ -81,6 +81,8 @@ inline int spreading_bytes(const Device& device, dim3 grid, int needed) {
 void check(cudaError_t result, const char* action);
 bool register_kernel(const void* function, Tier tier);
 void enqueue(const Call& call, const void* function, const LaunchShape& shape, void** arguments);
+// The clusters of this shape that can run at once on the SMs of the call's stream.
+int clusters_that_fit(const Call& call, const void* function, const LaunchShape& shape);
 
 namespace {  // Each source file knows its own tier.
 

@@ -125,6 +125,26 @@ void enqueue(const Call& call, const void* function, const LaunchShape& shape, v
   check(cudaLaunchKernelExC(&config, function, arguments), "launching a kernel");
 }
 
+int clusters_that_fit(const Call& call, const void* function, const LaunchShape& shape) {
+  cudaLaunchAttribute cluster = {};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  const cudaLaunchConfig_t config = {shape.grid,
+                                     shape.threads,
+                                     static_cast<size_t>(shape.shared_bytes),
+                                     as_stream(call.stream),
+                                     &cluster,
+                                     1};
+  int clusters = 0;
+  const cudaError_t result = cudaOccupancyMaxActiveClusters(&clusters, function, &config);
+  if (result == cudaErrorInvalidClusterSize) {
+    cudaGetLastError();  // Clears it.
+    return 0;
+  }
+  check(result, "asking which clusters fit");
+  return clusters;
+}
+
 void* driver_function(const char* name) {
   constexpr unsigned kCuda12 = 12000;
   void* function = nullptr;

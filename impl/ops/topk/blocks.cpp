@@ -8,8 +8,11 @@ IntVector vector_of(const int32_t* data) {
   return {reinterpret_cast<const std::byte*>(data), sizeof(int32_t)};
 }
 
-// Rows of scratch for `width` scores each. They start on 128 bytes, as a ranking's scratch must.
-int64_t row_bytes(int64_t width, DType dtype) { return round_up(width * size_of(dtype), 128); }
+constexpr int kScratchRowAlignment = 128;  // As RankingParams::scores_are_scratch asks.
+
+int64_t row_bytes(int64_t width, DType dtype) {
+  return round_up(width * size_of(dtype), kScratchRowAlignment);
+}
 
 OutRows take_rows(Workspace& workspace, int64_t rows, int64_t width, DType dtype) {
   const int64_t stride = row_bytes(width, dtype);
@@ -19,7 +22,7 @@ OutRows take_rows(Workspace& workspace, int64_t rows, int64_t width, DType dtype
 Rows read_only(const OutRows& rows) { return {rows.data, {rows.stride[0]}, rows.dtype}; }
 
 // A ranking of rows of scratch, with the options of `p` and no outputs yet.
-RankingParams scratch_ranking(const TopkParams& p, const Rows& scores, const int32_t* lens,
+RankingParams scratch_ranking(const RankingParams& p, const Rows& scores, const int32_t* lens,
                               int64_t width) {
   RankingParams ranking;
   ranking.rows = p.rows;
@@ -122,16 +125,17 @@ CandidateList CandidateList::in(Workspace& workspace, const TopkParams& p) {
   return list;
 }
 
-RankingParams compact_ranking(const TopkParams& p, const CandidateList& list, const Rows& compact) {
+RankingParams compact_ranking(const RankingParams& p, const CandidateList& list,
+                              const Rows& compact) {
   RankingParams ranking = scratch_ranking(p, compact, list.lens, list.width);
   ranking.k = p.k;
   ranking.indices = PlaceWinners{p, list}.winners();
   ranking.values = p.values;
-  ranking.scores_are_scratch = !p.values;
+  ranking.scores_are_scratch = !p.values && compact.aligned(kScratchRowAlignment);
   return ranking;
 }
 
-void select_from_compact(const Call& call, const TopkParams& p, const CandidateList& list,
+void select_from_compact(const Call& call, const RankingParams& p, const CandidateList& list,
                          const Rows& compact) {
   run(call, compact_ranking(p, list, compact));
   if (p.indices || p.slots) run_step(call, PlaceWinners{p, list});

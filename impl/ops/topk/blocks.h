@@ -59,7 +59,7 @@ struct AppendKept {
 // Each row's candidates that hold a score, ascending and distinct. Their scores side by side make
 // a compact row, which has no gaps since only a row's last block may be short.
 struct CandidateList {
-  Divisor block_size;
+  Divisor block_size = {};
   int64_t columns = 0;        // Of `blocks`.
   int64_t width = 0;          // No compact row is longer.
   int32_t* blocks = nullptr;  // [R, columns] Entries past the compact row's end are undefined.
@@ -147,10 +147,11 @@ void run_step(const Call& call, const Step& step) {
 }
 
 // The ranking of compact rows of scores. The list's pointers may be null when it is only sized.
-RankingParams compact_ranking(const TopkParams& p, const CandidateList& list, const Rows& compact);
+RankingParams compact_ranking(const RankingParams& p, const CandidateList& list,
+                              const Rows& compact);
 
 // That ranking and PlaceWinners: all of top-k among candidates that follows the compact rows.
-void select_from_compact(const Call& call, const TopkParams& p, const CandidateList& list,
+void select_from_compact(const Call& call, const RankingParams& p, const CandidateList& list,
                          const Rows& compact);
 
 }  // namespace ixa

@@ -1,76 +1,203 @@
-#include "impl/ops/topk/cuda/select/kernel.cuh"
+
+#include "impl/cuda/collectives/warp.cuh"
+#include "impl/ops/topk/blocks.h"
+#include "impl/ops/topk/cuda/select/plan.h"
 
 namespace ixa::cuda::topk {
 namespace {
 
-constexpr int kSharingCodes = 2 * kTile;  // Leave room for two blocks on an SM.
-constexpr int kAloneCodes = 3 * kTile;    // Leave room for a block of index_scores.
+constexpr int kWideTile = tile_of(kWideThreads);
+constexpr int kSharingCodes = 2 * kWideTile;  // Leave room for another block on the SM.
+constexpr int kMostCodes = 4 * kWideTile;
 
-Plan plan_teams(const Device& device, const RankingParams& p) {
-  if (device.tier != Tier::kSm90a) return {};
+// Whether the rows are likely as long as the matrix is wide, as those of one request's prefill are.
+bool rows_are_full(const RankingParams& p) {
+  const bool one_flat_request =
+      !p.starts_are_columns && !p.spans.starts && p.spans.request_count == RowSpans::kNoTable;
+  return !p.spans.lens || p.spans.request_count == 1 || one_flat_request;
+}
+
+// Shares the SMs among the rows, in clusters of at most 2^most_bits blocks.
+Plan plan_teams(const Device& device, const RankingParams& p, int most_bits) {
   const int64_t width = p.spans.max_length;
-  // A cluster needs an SM for each block, all in one of the GPU's 8 groups. An H20's are too small
-  // for the largest.
-  constexpr int kSmGroups = 8;
-  const bool fits_largest = device.multiprocessors >= kSmGroups * kMaxParts;
-  const int most_bits = kMaxPartBits - (fits_largest ? 0 : 1);
   int bits = 0;
   while (bits < most_bits && p.rows << (bits + 1) <= device.multiprocessors) ++bits;
   Plan plan = {.team_bits = bits, .spare_bits = bits};
-  // Twice as many blocks, two to an SM, pay once slices are long. The larger the clusters, the more
-  // SMs are left over in each group.
+  if (p.scores.dtype != DType::kF32) plan.solo_length = kShortSlice;
+  // Large clusters leave some SMs over in each of the GPU's groups, so they cannot use them all.
+  if (bits > 2 && p.rows << bits > 3 * device.multiprocessors / 4) --plan.spare_bits;
+  // Twice as many blocks, two to an SM, pay once slices are long.
   const int room = bits < 2 ? 2 * device.multiprocessors : 3 * device.multiprocessors / 2;
-  const int long_slice = bits == 0 ? kTile : kSharingCodes;
+  const int long_slice = bits == 0 ? kWideTile : bits == 1 ? kMostCodes : kSharingCodes;
   if (bits < most_bits && p.rows << (bits + 1) <= room && width >> bits > long_slice) {
     ++plan.team_bits;
   }
-  plan.team_bits = part_bits_for(static_cast<int>(width), plan);
+  // Many long rows are read once if their codes fit. Were they short, the idle blocks would cost
+  // more.
+  if (p.rows > device.multiprocessors && rows_are_full(p)) {
+    while (plan.team_bits < smaller(most_bits, 2) && width >> plan.team_bits > kSharingCodes) {
+      ++plan.team_bits;
+    }
+  }
+  plan.team_bits = plan.part_bits(static_cast<int>(width));
   plan.spare_bits = smaller(plan.spare_bits, plan.team_bits);
   return plan;
 }
 
-int plan_codes(const Device& device, const RankingParams& p, const Plan& plan) {
-  if (p.k > kMaxListedK) return 0;
-  const bool aligned =
-      p.scores.aligned(sizeof(float4)) && !(p.spans.starts && p.starts_are_columns);
-  const int64_t head = aligned ? 0 : kQuad;
+// No block's slice has more places than this, but for the rounding to granules.
+int longest_slice(const RankingParams& p, const Plan& plan) {
+  const bool aligned = p.scores.aligned(kQuad * size_of(p.scores.dtype)) &&
+                       !(p.spans.starts && p.starts_are_columns);
+  const int head = aligned ? 0 : kQuad;
+  const auto width = static_cast<int>(p.spans.max_length);
+  if (plan.segment_bits > 0) return plan.segment_length(width, p.k) + head;
   // The slices of a row that leaves some of its team idle, and of one that does not.
   const int partial = plan.spare_bits < plan.team_bits ? 1 << kLongSliceBits : kShortSlice;
-  const int64_t longest = larger(smaller<int64_t>(p.spans.max_length, partial) + head,
-                                 ceil_div(p.spans.max_length + head, 1 << plan.team_bits));
-  int most = kSharingCodes;
-  if (device.tier == Tier::kSm80) {
-    if (shared_bytes(most, p.k) > kSm80SharedBytes) most = kTile;
-  } else if (p.rows << plan.team_bits <= device.multiprocessors * 3 / 4) {
-    most = kAloneCodes;
-  }
-  // Threads list runs of 1, 2 or 4 units.
-  const int64_t codes = longest <= kTile / 4   ? kTile / 4
-                        : longest <= kTile / 2 ? kTile / 2
-                                               : round_up(longest, kTile);
-  return smaller<int64_t>(codes, most);
+  return larger(smaller(width, partial) + head, ceil_div(width + head, 1 << plan.team_bits));
 }
 
-Plan plan_of(const Device& device, const RankingParams& p) {
-  Plan plan = plan_teams(device, p);
-  plan.codes = plan_codes(device, p, plan);
+void plan_mapping(const RankingParams& p, Plan& plan) {
+  const SlotMap& map = p.map;
+  plan.numbers[0] = p.spans.lens;
+  plan.numbers[1] = p.spans.starts;
+  plan.numbers[2] = p.spans.requests;
+  plan.numbers[3] = map.table ? map.table_starts : map.offsets;
+  const OutTable<int32_t>& output = p.slots ? p.slots : p.indices;
+  if (!(p.slots && p.indices) && !p.values && output.column_stride == sizeof(int32_t)) {
+    plan.only_output = output;
+  }
+  const int shift = map.page_size.shift;
+  const bool contiguous = map.table.column_stride == sizeof(int32_t) && !map.table.wide;
+  if (!p.slots || !contiguous || shift < 0) return;
+  plan.page_shift = shift;
+  plan.page_limit = static_cast<uint32_t>(smaller(map.page_count, (kInt32Max + 1) >> shift));
+}
+
+// Divides shared memory between the codes and the list. The list comes first, since without one a
+// row takes several rounds, while codes that do not fit cost only a second reading.
+Plan completed(const Device& device, const RankingParams& p, Plan plan) {
+  plan_mapping(p, plan);
+  const int tile = tile_of(plan.threads);
+  const int longest = longest_slice(p, plan);
+  // Threads list runs of 1, 2 or 4 units.
+  const int all_codes = longest <= tile / 4   ? tile / 4
+                        : longest <= tile / 2 ? tile / 2
+                                              : round_up(longest, tile);
+  const int entries = round_up(smaller(p.k + plan.threads, longest + kGranule), kWarp);
+  plan.codes = smaller(all_codes, tile);
+  if (entries <= (device.shared_bytes - shared_bytes(plan)) / static_cast<int>(sizeof(int))) {
+    plan.list = entries;
+  }
+  const int64_t blocks = p.rows << (plan.team_bits + plan.segment_bits);
+  const bool shares = blocks > device.multiprocessors;
+  // In index_select, a few blocks gain more from starting beside the scorer's.
+  const bool beside_scorer = p.scores_are_scratch && blocks <= device.multiprocessors * 3 / 4;
+  int most = shares || beside_scorer ? kSharingCodes : kMostCodes;
+  plan.codes = smaller(all_codes, most);
+  while (shared_bytes(plan) > device.shared_bytes) plan.codes -= tile;
+  // A second block on the SM is worth a second reading.
+  if (shares && plan.codes > tile && device.blocks_that_fit(shared_bytes(plan)) < 2) {
+    Plan smaller_plan = plan;
+    smaller_plan.codes = tile;
+    if (device.blocks_that_fit(shared_bytes(smaller_plan)) >= 2) plan = smaller_plan;
+  }
+  const int resident = device.multiprocessors * smaller(device.blocks_that_fit(shared_bytes(plan)),
+                                                        kResidentThreads / plan.threads);
+  if (plan.team_bits + plan.segment_bits == 0 && blocks > resident) plan.rows_ahead = resident / 2;
   return plan;
 }
 
 bool suits_clusters(const Device& device, const RankingParams& p) {
-  return plan_teams(device, p).team_bits > 0;
+  return device.has_clusters() && plan_teams(device, p, kMaxPartBits).team_bits > 0;
 }
 
+// A stream may run on a part of the GPU, such as a green context, so each call asks the driver.
 void enqueue_clusters(const Call& call, const RankingParams& p) {
-  launch_clusters(call, p, plan_of(call.device, p));
+  Plan plan = completed(call.device, p, plan_teams(call.device, p, kMaxPartBits));
+  while (plan.team_bits > 0 && !team_fits(call, p, plan)) {
+    plan = completed(call.device, p, plan_teams(call.device, p, plan.team_bits - 1));
+  }
+  launch_wide(call, p, plan);
 }
 
 void enqueue_blocks(const Call& call, const RankingParams& p) {
-  launch_teams<SoloTeam>(call, p, plan_of(call.device, p));
+  launch_wide(call, p, completed(call.device, p, plan_teams(call.device, p, 0)));
+}
+
+Plan plan_narrow(const Device& device, const RankingParams& p) {
+  return completed(device, p, {.threads = kNarrowThreads});
+}
+
+// Narrow blocks pay when the rows take turns on the SMs, and more of them fit than of wide ones.
+bool suits_narrow(const Device& device, const RankingParams& p) {
+  return p.rows > 2 * device.multiprocessors && p.spans.max_length <= kWideTile &&
+         device.blocks_that_fit(shared_bytes(plan_narrow(device, p))) > 2;
+}
+
+void enqueue_narrow(const Call& call, const RankingParams& p) {
+  launch_narrow(call, p, plan_narrow(call.device, p));
+}
+
+// Without clusters, few long rows are ranked in segments, and then the segments' winners are.
+constexpr int kMaxSegmentBits = 5;
+constexpr int kMaxSegmentedK = 8192;
+constexpr int kShortestSegmented = 131072;
+
+bool may_segment(const Device& device, const RankingParams& p) {
+  return !device.has_clusters() && p.spans.max_length >= kShortestSegmented;
+}
+
+// The two rankings take about as long when the count of segments is the root of width / k.
+int segment_bits(const Device& device, const RankingParams& p) {
+  int bits = 0;
+  while (bits < kMaxSegmentBits && p.rows << (bits + 1) <= device.multiprocessors &&
+         int64_t{p.k} << (2 * bits + 1) <= p.spans.max_length) {
+    ++bits;
+  }
+  return bits;
+}
+
+bool suits_segments(const Device& device, const RankingParams& p) {
+  return may_segment(device, p) && p.k <= kMaxSegmentedK && segment_bits(device, p) >= 2;
+}
+
+// The winners' positions and scores, and the rows' counts of them. It bounds what any call with no
+// larger shapes takes.
+int64_t segment_bytes(const Device& device, const RankingParams& p) {
+  const int64_t segments = smaller<int64_t>(p.rows << kMaxSegmentBits, device.multiprocessors);
+  return 2 * Workspace::bytes_for<int32_t>(segments * smaller(p.k, kMaxSegmentedK)) +
+         Workspace::bytes_for<int32_t>(segments);
+}
+
+void enqueue_segments(const Call& whole_call, const RankingParams& p) {
+  if (whole_call.workspace.size < segment_bytes(whole_call.device, p)) {
+    return enqueue_blocks(whole_call, p);
+  }
+  Call call = whole_call;
+  Plan plan = {.segment_bits = segment_bits(call.device, p)};
+  CandidateList list = {.columns = int64_t{p.k} << plan.segment_bits};
+  list.width = list.columns;
+  list.blocks = call.workspace.take<int32_t>(p.rows * list.columns);
+  list.lens = plan.compact_lens = call.workspace.take<int32_t>(p.rows);
+  const int64_t score_bytes = size_of(p.scores.dtype);
+  auto* scores = call.workspace.take<std::byte>(p.rows * list.columns * score_bytes);
+
+  RankingParams first = p;
+  first.drop_neg_inf = first.scores_are_scratch = false;
+  first.map = {};
+  first.indices = {};
+  first.slots = {reinterpret_cast<std::byte*>(list.blocks), p.k, p.k * int64_t{4}, 4};
+  first.values = {scores, {p.k * score_bytes}, p.scores.dtype};
+  launch_wide(call, first, completed(call.device, first, plan));
+
+  call.workspace = {};
+  select_from_compact(call, p, list, {scores, {list.columns * score_bytes}, p.scores.dtype});
 }
 
 constexpr Kernel<RankingParams> kKernels[] = {
+    {"narrow", enqueue_narrow, suits_narrow},
     {"clusters", enqueue_clusters, suits_clusters},
+    {"segments", enqueue_segments, suits_segments},
     {"blocks", enqueue_blocks},
 };
 
@@ -78,6 +205,8 @@ constexpr Kernel<RankingParams> kKernels[] = {
 
 KernelTable<RankingParams> kernels() { return kKernels; }
 
-WorkspaceSize workspace_size(const Device& /*device*/, const RankingParams& /*p*/) { return {}; }
+WorkspaceSize workspace_size(const Device& device, const RankingParams& p) {
+  return {0, may_segment(device, p) ? segment_bytes(device, p) : 0};
+}
 
 }  // namespace ixa::cuda::topk
