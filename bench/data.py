@@ -84,7 +84,7 @@ class Data:
         """`kind` is "bf16", "fp32" or a cache format."""
         if kind in _FLOAT_CACHES:
             return (LATENT_DIM + rope_dim) * _FLOAT_CACHES[kind].itemsize
-        return {"fp8_planes": 584, "nvfp4": 288}.get(kind, 528) + 2 * rope_dim
+        return indexattn.kv_row_bytes(kind, LATENT_DIM, rope_dim)
 
     def kv_caches(self, copies: int, slots: int, kind: str, rope_dim: int) -> list[Tensor]:
         """Each is [slots, width]. A format in planes has pages of PAGE_SIZE."""

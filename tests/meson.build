@@ -60,6 +60,8 @@ test_sources += files(
   'metadata_test.cpp',
   'refusals_test.cpp',
   'sparse_attention_test.cpp',
+  'sparse_division_test.cpp',
+  'sparse_formats_test.cpp',
   'stores_test.cpp',
   'suite.cpp',
   'support_test.cpp',

@@ -112,7 +112,7 @@ TIER_TEST(SparseAttention, LogitsThatKeepRisingOrFalling) {
       c.scale = scale;
       for (const bool unsplit : {false, true}) {
         c.batch_invariant = unsplit;
-        expect_right(device, c);
+        expect_right(device, c, {.workspace = unsplit ? Options::kMinimum : Options::kPreferred});
       }
     }
   }
@@ -135,7 +135,7 @@ TIER_TEST(SparseAttention, OneHeadJumpsLate) {
       }
       c.slots = ints({1, k}, sequence(1, k));
       c.batch_invariant = true;
-      expect_right(device, c);
+      expect_right(device, c, {.workspace = Options::kMinimum});
     }
   }
 }

@@ -1,5 +1,7 @@
 """Sparse attention, alone and in the layer."""
 
+import dataclasses
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -61,20 +63,29 @@ def _attention(case: Case, data: Data, slots: Tensor, copies: int) -> list[Argum
 
 
 def _selected_bytes(case: Case, data: Data) -> int:
-    keys = (case.live or case.requests) * min(case.rows_each * case.k, case.context)
+    keys = case.requests * min(case.rows_each * case.k, case.context)
     return keys * data.kv_row_bytes(*_layout(case))
 
 
 def _picks(case: Case, data: Data, rows: Arguments, merits: Tensor) -> Tensor:
     slots = indexattn.topk(merits, k=case.k, page_size=case.page, **rows)
-    if case.live:
-        slots[case.live * case.rows_each :] = -1
     if "real" in case.tags:
         return slots
     return slots.index_select(1, data.ints(np.random.default_rng(0).permutation(case.k)))
 
 
+def _padded(case: Case, data: Data) -> list[Arguments]:
+    """The live requests come first, and the other rows have no key."""
+    turns = sparse_attention(dataclasses.replace(case, requests=case.live, live=0), data)
+    slots = data.empty(case.rows, case.k).fill_(-1)
+    slots[: len(turns[0]["slots"])] = turns[0]["slots"]
+    rows = {**_queries(case, data, turns[0]["query"].shape[2], LATENT_DIM), "slots": slots}
+    return [{**turn, **rows} for turn in turns]
+
+
 def sparse_attention(case: Case, data: Data) -> list[Arguments]:
+    if case.live:
+        return _padded(case, data)
     if "real" in case.tags:
         bits = np.unpackbits(data.real("picks", case.rows, case.context), axis=1)
         merits = torch.from_numpy(bits).to(data.device).float()
@@ -112,7 +123,7 @@ def byte_prefill(case: Case, data: Data) -> list[Arguments]:
 
 
 def run_byte_prefill(load: Arguments, attend: Arguments) -> None:
-    getattr(indexattn, "kv_load")(**load)
+    indexattn.kv_load(**load)
     indexattn.sparse_attention(**attend)
 
 

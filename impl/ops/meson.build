@@ -59,14 +59,18 @@ cuda_sources = files(
   'index_scores/cuda/mma.cu',
   'sparse_attention/cuda.cu',
   'sparse_attention/cuda/general.cu',
-  'sparse_attention/cuda/mma16/sm80.cu',
+  'sparse_attention/cuda/merge.cu',
+  'sparse_attention/cuda/mma16/compact.cu',
+  'sparse_attention/cuda/mma16/usual.cu',
   'sparse_attention/cuda/mma64/kernel.cu',
+  'sparse_attention/cuda/plan.cu',
 )
 
 # For sm_90a alone.
 sm90_sources = files(
   'extend_attention/cuda/wgmma.cu',
   'index_scores/cuda/wgmma.cu',
+  'sparse_attention/cuda/wgmma16/kernel.cu',
   'sparse_attention/cuda/wgmma64/kernel.cu',
-  'sparse_attention/cuda/mma16/sm90.cu',
+  'sparse_attention/cuda/mma16/bulk.cu',
 )

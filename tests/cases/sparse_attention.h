@@ -47,6 +47,9 @@ struct SparseAttention : Case, AttentionOutputs {
   Faults verify(const Outcome& outcome) const override;
 };
 
+// Options that require the tensor-core kernel for blocks of 16 heads, or for blocks of 64.
+Options on_tiles_of(int heads, const Device& device, const SparseAttention& c);
+
 struct MergeShape {
   int64_t parts = 2;
   int64_t rows = 1;

@@ -33,13 +33,14 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 }
 
 // The lines that a warp has read of parts [first, end), which are at most kBatch.
-__device__ __forceinline__ void discard_values(const Parts& parts, int first, int end) {
-  constexpr int kChunkLines = kChunkDims / kLineDims;
-  const int part = first + lane_id() / kChunkLines;
-  const int dim = blockIdx.z * kChunkDims + lane_id() % kChunkLines * kLineDims;
+__device__ __forceinline__ void discard_values(const Parts& parts, int number_bytes, int first,
+                                               int end) {
+  const int lines = kChunkDims * number_bytes / kLineBytes;
+  const int part = first + lane_id() / lines;
+  const int offset = (blockIdx.z * lines + lane_id() % lines) * kLineBytes;
   __syncwarp();
-  if (part < end && dim < parts.value_dim) {
-    discard_line(parts.outs.row(part, blockIdx.x, block_head()) + dim * sizeof(float));
+  if (part < end && offset < parts.value_dim * number_bytes) {
+    discard_line(parts.outs.row(part, blockIdx.x, block_head()) + offset);
   }
 }
 
@@ -63,8 +64,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
                       : parts.outs.dtype == DType::kBF16 ? DType::kBF16
                                                          : DType::kF16;
   const auto discard = [&] {
-    if (kFloat32 && parts.scratch && head == block_head()) {
-      discard_values(parts, first, min(first + kParts, count));
+    if (parts.scratch && head == block_head()) {
+      discard_values(parts, kFloat32 ? 4 : 2, first, min(first + kParts, count));
     }
   };
   const std::byte* values = parts.outs.row(first, row, head) + dim * size_of(dtype);
@@ -88,9 +89,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
   // Or most of those loads would start only after the shuffles have waited for these.
   if constexpr (kParts == kBatch) __syncthreads();
   float lses[2] = {-kInfinity, -kInfinity};
-  if (lane_id() < count) lses[0] = load_lse(lse[0]);
-  if (kParts == kBatch && kWarp + lane_id() < count) {
-    lses[1] = load_lse(lse[1]);
+  float units[2] = {1, 1};
+#pragma unroll
+  for (int i = 0; i < (kParts == kBatch ? 2 : 1); ++i) {
+    if (i * kWarp + lane_id() >= count) continue;
+    if (!kFloat32 && parts.has_units) units[i] = load<float>(lse[i] + sizeof(float));
+    lses[i] = load_lse(lse[i]);
   }
   constexpr int kLanes = kParts == kBatch ? kWarp : kParts;  // Those that hold an lse.
   const float largest = __shfl_sync(kAllLanes, lanes_max<1, kLanes>(fmaxf(lses[0], lses[1])), 0);
@@ -100,7 +104,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
   float4 sum = {};
 #pragma unroll
   for (int i = 0; i < kParts; ++i) {
-    const float weight = __shfl_sync(kAllLanes, first < kWarp ? weights[0] : weights[1], first + i);
+    const float weight = __shfl_sync(
+        kAllLanes, first < kWarp ? weights[0] * units[0] : weights[1] * units[1], first + i);
     if (weight == 0) continue;
     sum = {sum.x + weight * x[i][0], sum.y + weight * x[i][1], sum.z + weight * x[i][2],
            sum.w + weight * x[i][3]};
@@ -145,9 +150,13 @@ bool whole_quads(const auto& rows) { return rows.aligned(kLaneDims * size_of(row
 
 }  // namespace
 
+bool merges_quickly(const Parts& parts, const AttentionOutputs& outputs) {
+  return parts.count <= kMaxQuickParts && parts.value_dim % kLaneDims == 0 &&
+         whole_quads(parts.outs) && whole_quads(outputs.out);
+}
+
 void merge_parts(const Call& call, const Parts& parts, const AttentionOutputs& outputs) {
-  const bool quick = parts.count <= kMaxQuickParts && parts.value_dim % kLaneDims == 0 &&
-                     whole_quads(parts.outs) && whole_quads(outputs.out);
+  const bool quick = merges_quickly(parts, outputs);
   const int team = quick ? ceil_div(larger<int>(parts.count, 1), kBatch) : 1;
   const int heads = kWarps / team;
   const LaunchShape shape = {

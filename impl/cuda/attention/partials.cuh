@@ -15,8 +15,12 @@ struct Parts {
   Rows outs;  // [count, rows, heads, value_dim]
   FloatTable lses;
   FloatTable max_logits;  // Only for outputs that have them, from at most 64 aligned parts.
-  bool scratch = false;   // The outs are whole lines of fp32, which merging may destroy.
+  bool scratch = false;   // The outs are whole lines, which merging may destroy.
+  // Factors on 16-bit outs, each just after its lse. Only for parts that merges_quickly().
+  bool has_units = false;
 };
+
+bool merges_quickly(const Parts& parts, const AttentionOutputs& outputs);
 
 // The order of its sums depends on parts.count alone.
 void merge_parts(const Call& call, const Parts& parts, const AttentionOutputs& outputs);

@@ -26,6 +26,20 @@ __device__ __forceinline__ void copy4_async(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Unless `present`, it writes zeros and does not read.
+__device__ __forceinline__ void copy8_async(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
+               "r"(present ? 8 : 0)
+               : "memory");
+}
+
+// Brings this many aligned bytes into L2.
+inline constexpr int kPrefetchBytes = 64;
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -91,10 +105,26 @@ __device__ __forceinline__ uint4 load16_shared(uint32_t from) {
   return v;
 }
 
-__device__ __forceinline__ float load_shared_float(uint32_t from) {
-  float x;
-  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(x) : "r"(from) : "memory");
+__device__ __forceinline__ uint2 load8_shared(uint32_t from) {
+  uint2 v;
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(from) : "memory");
+  return v;
+}
+
+__device__ __forceinline__ uint32_t load4_shared(uint32_t from) {
+  uint32_t x;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(x) : "r"(from) : "memory");
   return x;
+}
+
+__device__ __forceinline__ uint32_t load1_shared(uint32_t from) {
+  uint32_t x;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(x) : "r"(from) : "memory");
+  return x;
+}
+
+__device__ __forceinline__ float load_shared_float(uint32_t from) {
+  return __uint_as_float(load4_shared(from));
 }
 
 __device__ __forceinline__ void store16_shared(uint32_t to, uint4 v) {

@@ -65,7 +65,8 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
 #define IXA_D64(i) IXA_D32(i), IXA_D32((i) + 32)
 #define IXA_D128(i) IXA_D64(i), IXA_D64((i) + 64)
 #define IXA_TEN(p) ",%" #p "0,%" #p "1,%" #p "2,%" #p "3,%" #p "4,%" #p "5,%" #p "6,%" #p "7,%" #p "8,%" #p "9"
-#define IXA_R16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define IXA_R8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define IXA_R16 IXA_R8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define IXA_R32 IXA_R16 ",%16,%17,%18,%19" IXA_TEN(2) ",%30,%31"
 #define IXA_R64 IXA_R32 ",%32,%33,%34,%35,%36,%37,%38,%39" IXA_TEN(4) IXA_TEN(5) ",%60,%61,%62,%63"
 #define IXA_R128 IXA_R64 ",%64,%65,%66,%67,%68,%69" IXA_TEN(7) IXA_TEN(8) IXA_TEN(9) IXA_TEN(10) \
@@ -107,6 +108,7 @@ __device__ __forceinline__ void pin(float (&registers)[kCount]) {
   }
 
 // d = a * b, plus d if `accumulate`, over 16 of K. The size of d gives kN.
+IXA_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13, 14)
 IXA_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21, 22)
 IXA_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 IXA_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)

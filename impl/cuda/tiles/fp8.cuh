@@ -6,7 +6,7 @@
 namespace ixa::cuda {
 
 // kSoftware is a shift. It leaves every number widening_factor() times too small, and turns a NaN
-// code into a finite number. kHardware is exact, and needs sm_90a.
+// code into a finite number. kHardware is exact, and needs Device::has_fp8_conversion().
 enum class Widening { kSoftware, kHardware };
 
 __device__ __forceinline__ constexpr float widening_factor(Widening widening) {
@@ -34,11 +34,15 @@ __device__ __forceinline__ uint2 widen_adjacent(uint32_t codes) {
   if constexpr (kWidening == Widening::kSoftware) {
     return {shift_to_fp16<0, 1>(codes), shift_to_fp16<2, 3>(codes)};
   } else {
-    uint2 pairs;
+    uint2 pairs = {};
+#if __CUDA_ARCH__ >= 890
     asm("{\n.reg .b16 low, high;\nmov.b32 {low, high}, %2;\n"
         "cvt.rn.f16x2.e4m3x2 %0, low;\ncvt.rn.f16x2.e4m3x2 %1, high;\n}"
         : "=r"(pairs.x), "=r"(pairs.y)
         : "r"(codes));
+#else
+    __trap();
+#endif
     return pairs;
   }
 }

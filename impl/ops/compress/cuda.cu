@@ -107,8 +107,9 @@ __device__ __forceinline__ Pooled<kCount> pool_chunk(const CompressParams& p, in
 
 // A block is (runs, teams). With several teams, each is one warp.
 template <int kCount, bool kAllF32>
-__global__ void __launch_bounds__(kThreads, 1) make_entries(const __grid_constant__ CompressParams p,
-                                                         const Faults faults, const int rows_each) {
+__global__ void __launch_bounds__(kThreads, 1)
+    make_entries(const __grid_constant__ CompressParams p, const Faults faults,
+                 const int rows_each) {
   __shared__ Pooled<kCount> of_teams[kMaxTeams][kWarp];
   const int first = (blockIdx.y * blockDim.x + threadIdx.x) * kCount;
   const int64_t first_row = int64_t{blockIdx.x} * rows_each;

@@ -1,161 +1,154 @@
-// Chooses a kernel, and how many ways to split each row's keys.
+// sparse_attention's table of kernels, and which calls each serves.
 #include <cstdlib>
 
 #include "impl/cuda/attention/partials.cuh"
 #include "impl/ops/sparse_attention/cuda/kernels.h"
-#include "impl/ops/sparse_attention/cuda/tiles.cuh"
+#include "impl/ops/sparse_attention/cuda/plan.cuh"
 
 namespace ixa::cuda::sparse_attention {
 namespace {
 
-constexpr int kMaxSplits = 64;
-// Splitting stops paying once its results would fill the GPU this many times over.
-constexpr int kMaxResultsPerMultiprocessor = 4 * 64;
+bool fits_int32(const KeyPool& pool) {
+  const KvCache& cache = pool.cache;
+  for (const int64_t size :
+       {cache.slots, cache.page_size.value, cache.row_stride, cache.page_gap,
+        cache.scale_data - cache.data, pool.slots.row_stride, pool.slots.column_stride}) {
+    if (std::abs(size) > kInt32Max) return false;
+  }
+  return true;
+}
 
-// Beyond this many rows a call is a prefill, whose rows share their keys through L2.
-bool is_streaming(const SparseAttentionParams& p) { return p.rows <= 512; }
-
-bool has_model_shape(const SparseAttentionParams& p) {
-  const Format& format = p.pools[0].cache.format;
-  return (!format.quantised() || format == kByteRow) && !p.values && !p.pools[1].cache && p.out &&
-         p.query.dtype != DType::kF32 && p.value_dim == kLatentDim && p.query_dim == kLatentDim &&
-         p.dim == kLatentDim + kRopeDim;
+bool fits_tiles(const SparseAttentionParams& p) {
+  return p.query.dtype != DType::kF32 && !p.values && p.dim <= kTileDims &&
+         p.value_dim <= kValueDims;
 }
 
 bool can_tile(const SparseAttentionParams& p) {
-  return has_model_shape(p) && p.query.aligned(16) && p.query_rope.aligned(16) &&
-         p.pools[0].cache.aligned(16) && p.out.aligned(16) && p.pools[0].k > 0 &&
-         p.pools[0].cache.slots <= kInt32Max &&
-         std::abs(p.pools[0].cache.row_stride) <= kInt32Max &&
-         std::abs(p.pools[0].cache.page_gap) <= kInt32Max &&
-         std::abs(p.pools[0].slots.column_stride) <= kInt32Max &&
-         (p.pools[0].cache.page_gap == 0 || p.pools[0].cache.page_size.shift >= 0);
+  return fits_tiles(p) && p.k() > 0 && fits_int32(p.pools[0]) && fits_int32(p.pools[1]);
 }
 
-int most_splits(const SparseAttentionParams& p) {
-  return p.batch_invariant ? 1 : smaller(kMaxSplits, ceil_div(p.pools[0].k, 32));
-}
-
-int64_t most_results(const Device& device, const SparseAttentionParams& p) {
-  return smaller<int64_t>(p.rows * p.heads * most_splits(p),
-                          device.multiprocessors * kMaxResultsPerMultiprocessor);
-}
-
-// A kernel, with rough times on Hopper in microseconds. Only their ratios matter.
-struct Candidate {
-  TiledKernel kernel;
-  float start;        // Of a block, beyond its tiles.
-  float tile_alone;   // With the multiprocessor to itself.
-  float tile_shared;  // The multiprocessor's time for a tile when it is full.
-};
-
-Candidate candidate(Tier tier, const SparseAttentionParams& p, int heads) {
-  const bool bytes = p.pools[0].cache.format.quantised();
-  const bool hopper = tier == Tier::kSm90a;
-  if (heads > 16) {
-    const float tile = hopper ? (bytes ? 2.1F : 1.5F) : (bytes ? 1.1F : 0.95F);
-    return {(hopper ? wgmma_kernel : wide_mma_kernel)(p.query.dtype, bytes), 7.0F, tile, tile};
+// -1 if it has no decoder of its own.
+int staged_index(const KvCache& cache) {
+  Format format = cache.format;
+  if (format.planes && !cache.scales_aligned(8)) return -1;
+  if (format.plain_dims == 0) format.planes = false;
+  for (int i = 0; i < kStagedFormats; ++i) {
+    if (format == staged_format(i)) return i;
   }
-  const TiledKernel kernel =
-      hopper ? hopper_mma_kernel(p.pools[0].cache.format.dtype(), is_streaming(p))
-             : mma_kernel(p.pools[0].cache.format.dtype());
-  if (!bytes) return {kernel, 5.0F, 0.7F, 0.5F};
-  return {kernel, 5.5F, hopper ? 1.0F : 1.4F, hopper ? 0.72F : 0.85F};
+  return -1;
 }
 
-struct Choice {
-  TiledKernel kernel;
-  int splits = 1;
-  float time = kInfinity;
-};
-
-float expected_time(const Device& device, const SparseAttentionParams& p, const Candidate& c,
-                    int splits) {
-  constexpr float kBytesPerMicrosecond = 2.5e6F;  // Of scattered rows.
-  constexpr float kMergeStart = 1.0F;
-  constexpr float kResultsPerMicrosecond = 900;  // Written and read again.
-  const int64_t blocks = p.rows * ceil_div(p.heads, c.kernel.heads) * splits;
-  const int64_t share = ceil_div(blocks, device.multiprocessors);
-  const float tiles = ceil_div(ceil_div(p.pools[0].k, c.kernel.keys), splits);
-  const float waves = ceil_div(share, c.kernel.resident);
-  const float gather = 1.0F * p.rows * p.pools[0].k *
-                       (p.pools[0].cache.format.quantised() ? kByteRowBytes : kFloatRowBytes) /
-                       kBytesPerMicrosecond;
-  const float work = larger(waves * tiles * c.tile_alone, share * tiles * c.tile_shared);
-  const float merge =
-      splits > 1 ? kMergeStart + splits * p.rows * p.heads / kResultsPerMicrosecond : 0;
-  return waves * c.start + larger(work, is_streaming(p) ? gather : 0) + merge;
+bool is_near(const KvCache& cache) {
+  const int64_t page_stride = cache.page_gap + cache.page_size.value * cache.row_stride;
+  return cache.row_stride >= 0 && page_stride >= 0 &&
+         (!cache.format.planes || cache.page_size.value <= UINT16_MAX) &&
+         cache.row(larger<int64_t>(cache.slots, 1) - 1) - cache.data < int64_t{16} * UINT32_MAX;
 }
 
-Choice best_splits(const Call& call, const SparseAttentionParams& p, int heads) {
-  Choice best;
-  const Candidate c = candidate(call.device.tier, p, heads);
-  for (int splits = 1; splits <= most_splits(p); ++splits) {
-    const int64_t results = splits * p.rows * p.heads;
-    const bool fits = results <= most_results(call.device, p) &&
-                      Partials::bytes(results, kLatentDim) <= call.workspace.size;
-    if (splits > 1 && !fits) break;
-    const float time = expected_time(call.device, p, c, splits);
-    if (time < best.time) best = {c.kernel, splits, time};
+TileContents contents_of(const SparseAttentionParams& p) {
+  const KvCache& first = p.pools[0].cache;
+  const KvCache& second = p.pools[1].k > 0 ? p.pools[1].cache : first;
+  TileContents contents = {p.query.dtype,
+                           Decoder::kAny,
+                           p.dim > kValueDims,
+                           is_near(first) && is_near(second),
+                           {staged_index(first), staged_index(second)}};
+  if (p.value_dim == kValueDims && p.query_dim >= kValueDims && p.query_dim % kTailDims == 0 &&
+      p.dim % kTailDims == 0 && has_aligned_query(p) && has_aligned_out(p) && first.aligned(16) &&
+      second.aligned(16)) {
+    if (!first.format.quantised() && !second.format.quantised()) contents.decoder = Decoder::kCopy;
+    if (contents.formats[0] >= 0 && contents.formats[1] >= 0) contents.decoder = Decoder::kStaged;
   }
-  return best;
+  return contents;
 }
 
-void launch_tiled(const Call& call, const SparseAttentionParams& p, const Choice& choice,
-                  const AttentionOutputs& outputs) {
-  constexpr int64_t kMaxGridRows = 65535;
-  TiledAttention task = {.p = p,
-                         .outputs = outputs,
-                         .faults = call.faults,
-                         .splits = choice.splits,
-                         .head_blocks = ceil_div(p.heads, choice.kernel.heads),
-                         .row_stride = static_cast<int>(p.pools[0].cache.row_stride),
-                         .page_gap = static_cast<int>(p.pools[0].cache.page_gap),
-                         .slot_stride = static_cast<int>(p.pools[0].slots.column_stride),
-                         .streaming = is_streaming(p)};
-  if (p.pools[0].cache.page_gap == 0) task.p.pools[0].cache.page_size = {};
-  for (int64_t first = 0; first < p.rows; first += kMaxGridRows) {
-    task.first_row = static_cast<int>(first);
-    task.rows = static_cast<int>(smaller(p.rows - first, kMaxGridRows));
-    choice.kernel.launch(call, task);
-  }
+Candidate mma16(const Device& device, const TileContents& contents, TiledKernel kernel) {
+  if (contents.decoder == Decoder::kCopy) return {kernel, 5.0F, 3.0F, 0.7F, 0.5F, 256};
+  const bool quick = device.has_fp8_conversion();
+  return {kernel, 5.5F, 3.5F, quick ? 1.1F : 1.4F, quick ? 0.72F : 0.85F, 256};
 }
 
-template <int kHeads>
-float cost(const Call& call, const SparseAttentionParams& p) {
-  return best_splits(call, p, kHeads).time;
+// Each of these gives no kernel for a call that it does not suit.
+using Describe = Candidate (*)(const Device& device, const SparseAttentionParams& p,
+                               const TileContents& contents);
+
+// With batch_invariant, the choice of a kernel's arithmetic depends on the heads alone.
+bool suits_16_heads(const SparseAttentionParams& p) { return p.heads <= 16 || !p.batch_invariant; }
+
+bool suits_64_heads(const Device& device, const SparseAttentionParams& p,
+                    const TileContents& contents) {
+  return p.heads > 16 || !mma16_kernel(device, contents);
 }
 
-bool suits_wgmma64(const Device& device, const SparseAttentionParams& p) {
-  return device.tier == Tier::kSm90a && p.heads > 16 && can_tile(p);
+bool suits_mma16(const Device& device, const SparseAttentionParams& p,
+                 const TileContents& contents) {
+  return suits_16_heads(p) && !(device.has_wgmma() && wgmma16_kernel(contents));
 }
 
-bool suits_mma64(const Device& device, const SparseAttentionParams& p) {
-  return device.tier != Tier::kSm90a && p.heads > 16 && can_tile(p);
+bool has_room_for_mma16(const Device& device, const TileContents& contents) {
+  return device.blocks_that_fit(mma16_kernel(device, contents).shared_bytes) > 1;
 }
 
-// With batch_invariant, the choice depends on the heads alone.
-bool suits_mma16(const Device& /*device*/, const SparseAttentionParams& p) {
-  return (p.heads <= 16 || !p.batch_invariant) && can_tile(p);
+bool prefers_bulk_copies(const Device& device, const SparseAttentionParams& p) {
+  return device.has_wgmma() && !is_streaming(p);
 }
 
-template <int kHeads>
-void attend(const Call& call, const SparseAttentionParams& p) {
-  const Choice best = best_splits(call, p, kHeads);
-  const AttentionOutputs outputs = {p.out, p.lse, p.max_logits, p.sinks};
-  if (best.splits == 1) return launch_tiled(call, p, best, outputs);
-  Workspace workspace = call.workspace;
-  Partials partials = Partials::take(workspace, best.splits, p.rows, p.heads, kLatentDim);
-  if (!p.max_logits) partials.outputs.max_logits = {};
-  launch_tiled(call, p, best, partials.outputs);
-  merge_parts(call, partials.parts, outputs);
+Candidate describe_mma16(const Device& device, const SparseAttentionParams& p,
+                         const TileContents& contents) {
+  if (!suits_mma16(device, p, contents) || prefers_bulk_copies(device, p)) return {};
+  return mma16(device, contents,
+               has_room_for_mma16(device, contents) ? mma16_kernel(device, contents)
+                                                    : mma16_compact_kernel(device, contents));
+}
+
+Candidate describe_mma16_bulk(const Device& device, const SparseAttentionParams& p,
+                              const TileContents& contents) {
+  if (!suits_mma16(device, p, contents) || !prefers_bulk_copies(device, p)) return {};
+  return mma16(device, contents, mma16_bulk_kernel(contents));
+}
+
+Candidate describe_wgmma16(const Device& device, const SparseAttentionParams& p,
+                           const TileContents& contents) {
+  if (!device.has_wgmma() || !suits_16_heads(p)) return {};
+  return {wgmma16_kernel(contents), 5.5F, 3.5F, 1.9F, 1.35F, 256};
+}
+
+Candidate describe_mma64(const Device& device, const SparseAttentionParams& p,
+                         const TileContents& contents) {
+  if (device.has_wgmma() || !suits_64_heads(device, p, contents)) return {};
+  constexpr float kTile[] = {0.95F, 1.1F, 2.0F};  // For each Decoder.
+  const float tile = kTile[static_cast<int>(contents.decoder)];
+  return {mma64_kernel(contents), 7.0F, 6.0F, tile, tile, 512};
+}
+
+Candidate describe_wgmma64(const Device& device, const SparseAttentionParams& p,
+                           const TileContents& contents) {
+  if (!device.has_wgmma() || !suits_64_heads(device, p, contents)) return {};
+  constexpr float kTile[] = {1.5F, 2.1F, 5.0F};
+  const float tile = kTile[static_cast<int>(contents.decoder)];
+  return {wgmma64_kernel(contents), 7.0F, 2.5F, tile, tile, 512};
+}
+
+template <Describe kDescribe>
+constexpr Kernel<SparseAttentionParams> tiled(const char* name) {
+  return {name,
+          [](const Call& call, const SparseAttentionParams& p) {
+            const TileContents contents = contents_of(p);
+            launch_plans(call, p, contents,
+                         best_plans(call, p, kDescribe(call.device, p, contents)));
+          },
+          [](const Device& device, const SparseAttentionParams& p) {
+            return can_tile(p) && static_cast<bool>(kDescribe(device, p, contents_of(p)).kernel);
+          },
+          [](const Call& call, const SparseAttentionParams& p) {
+            return best_plans(call, p, kDescribe(call.device, p, contents_of(p))).time();
+          }};
 }
 
 constexpr Kernel<SparseAttentionParams> kKernels[] = {
-    {"wgmma64", attend<64>, suits_wgmma64, cost<64>},
-    {"mma64", attend<64>, suits_mma64, cost<64>},
-    {"mma16", attend<16>, suits_mma16, cost<16>},
-    {"general", attend_general},
+    tiled<describe_wgmma64>("wgmma64"),       tiled<describe_mma64>("mma64"),
+    tiled<describe_wgmma16>("wgmma16"),       tiled<describe_mma16>("mma16"),
+    tiled<describe_mma16_bulk>("mma16_bulk"), {"general", attend_general},
 };
 
 }  // namespace
@@ -163,8 +156,10 @@ constexpr Kernel<SparseAttentionParams> kKernels[] = {
 KernelTable<SparseAttentionParams> kernels() { return kKernels; }
 
 WorkspaceSize workspace_size(const Device& device, const SparseAttentionParams& p) {
-  if (most_splits(p) <= 1) return {};
-  return {0, Partials::bytes(most_results(device, p), p.value_dim)};
+  if (fits_tiles(p)) return {0, preferred_partial_bytes(device, p)};
+  const int splits = p.batch_invariant ? 1 : smaller(kMostParts, ceil_div(p.k(), 32));
+  const int64_t results = smaller(p.rows * p.heads * splits, filling_results(device));
+  return {0, splits > 1 ? Partials::bytes(results, p.value_dim) : 0};
 }
 
 }  // namespace ixa::cuda::sparse_attention

@@ -1,80 +1,62 @@
-// One warp's share of the mma.sync kernel.
-//
-// fp8 codes are multiplied as they are, in fp16. A group's scale goes onto the warp's logits and
-// weights instead, which are far fewer.
+// The products for 16 heads on mma.sync. Each of four warps owns a quarter of the dims, so that its
+// share of Q and of O stays in registers, beside its own copy of the softmax. Only the partial
+// logits cross between warps, at one barrier for each tile.
 #pragma once
 
-#include <cfloat>
+#include "impl/ops/sparse_attention/cuda/mma16/shape.cuh"
+#include "impl/ops/sparse_attention/cuda/results.cuh"
 
-#include "impl/cuda/ptx/mma.cuh"
-#include "impl/cuda/runtime/launch.cuh"
-#include "impl/cuda/tiles/fp8.cuh"
-#include "impl/ops/sparse_attention/cuda/tiles.cuh"
+namespace ixa::cuda::sparse_attention::mma16 {
 
-namespace ixa::cuda::sparse_attention {
+template <DType kType>
+using Type = std::integral_constant<DType, kType>;
 
-// A new origin gives the largest weight 2^kLog2PeakWeight: later ones may be 100 times larger
-// before it has to move, and ones 2^23 times smaller keep all of fp16's precision.
-inline constexpr float kLog2PeakWeight = 9;
-inline constexpr float kMaxWeight = 60000;
-inline constexpr float kSmallestScale = 0x1p-80F;  // Bounds the softmax's sum.
-
-// A power of two and its inverse that bring `largest` into [2^14, 2^15). Numbers up to 2^28 times
-// smaller then keep all of fp16's precision, whatever their own range was.
-struct Fp16Unit {
-  float to = 1;
-  float from = 1;
-
-  __device__ __forceinline__ static Fp16Unit of(float largest) {
-    const uint32_t exponent = min(max(__float_as_uint(largest) >> 23, 20U), 254U);
-    return {__uint_as_float((268 - exponent) << 23), __uint_as_float((exponent - 14) << 23)};
-  }
-};
-
-// One warp's attention for 16 heads, over its group of dims and a quarter of the RoPE dims. S is an
-// MmaShape.
+// What does not depend on how keys are stored. S is a Shape.
 template <typename S>
-struct GroupAttention {
-  static constexpr int kSteps = kGroupDim / 16;
+struct WarpAttention {
+  static constexpr int kSteps = S::kSteps;
+  static constexpr int kTailDim = S::kTailDim;
   using Logits = float[S::kKeys / 2];
-  using Scales = float[S::kKeys / 4];
 
   const TiledAttention& task;
-  int group;
+  typename S::Shared& shared;
+  int warp = warp_id();
   uint32_t query[kSteps][4];
-  uint32_t query_rope[4];
+  uint32_t query_tail[4];  // Zeros if the rows have no tail.
   OnlineSoftmax softmax;
-  float out[8 * kSteps] = {};
-  // With a byte cache: what undoes the query's Fp16Unit, and this lane's largest logit.
-  float query_unit[2];
-  float max_logit[2];
+  float out[kValueDims / kWarps / 2] = {};
 
-  // Among a lane's scales, that of the key of its logit i.
-  __device__ __forceinline__ static constexpr int key_of(int i) { return i / 4 * 2 + i % 2; }
+  __device__ __forceinline__ WarpAttention(const TiledAttention& task, typename S::Shared& shared)
+      : task(task), shared(shared) {}
 
   __device__ __forceinline__ static int head(int half) {
-    return static_cast<int>(blockIdx.x) * S::kHeads + 8 * half + lane_id() / 4;
+    return static_cast<int>(blockIdx.x) * kHeads + 8 * half + lane_id() / 4;
   }
-  __device__ __forceinline__ bool bf16_query() const { return task.p.query.dtype == DType::kBF16; }
+  __device__ __forceinline__ bool bf16_query() const {
+    return S::kQuantised ? task.p.query.dtype == DType::kBF16 : S::kProduct == DType::kBF16;
+  }
+  __device__ __forceinline__ bool has_tail() const {
+    return S::kQuantised ? S::kHasTail : task.p.dim > kTailDim;
+  }
 
   // Where the lane's dims of its two heads begin.
   struct QueryRows {
-    const std::byte* latent[2];
-    const std::byte* rope[2];
+    const std::byte* steps[2];
+    const std::byte* tail[2];
   };
 
-  // ldmatrix gives a lane four adjacent codes, so over a byte cache its dims are adjacent too.
-  __device__ __forceinline__ QueryRows query_rows() const {
+  // ldmatrix gives a lane four adjacent codes, so over codes its dims are adjacent too.
+  __device__ __forceinline__ QueryRows query_rows(int row) const {
     const int quad_lane = lane_id() % 4;
     QueryRows rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int source = min(head(half), task.p.heads - 1);
-      rows.latent[half] = task.p.query.row(task.row(), source) + group * kGroupDim * 2 +
-                          (S::kQuantised ? 8 : 4) * quad_lane;
-      rows.rope[half] = task.p.query_rope.row(task.row(), source) + 32 * group + 4 * quad_lane;
-      settle_firmly(rows.latent[half]);
-      settle_firmly(rows.rope[half]);
+      rows.steps[half] =
+          task.p.query.row(row, source) + warp * kSteps * 32 + (S::kQuantised ? 8 : 4) * quad_lane;
+      rows.tail[half] = query_at(task.p, row, source, kTailDim) + 32 * warp + 4 * quad_lane;
+      settle_firmly(rows.steps[half]);
+      settle_firmly(rows.tail[half]);
     }
     return rows;
   }
@@ -84,42 +66,19 @@ struct GroupAttention {
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const std::byte* at = rows.latent[half] + 32 * step;
+        const std::byte* at = rows.steps[half] + 32 * step;
         const uint2 pairs =
             S::kQuantised ? load<uint2>(at) : uint2{load<uint32_t>(at), load<uint32_t>(at + 16)};
         query[step][half] = pairs.x;
         query[step][half + 2] = pairs.y;
       }
-      query_rope[half] = load<uint32_t>(rows.rope[half]);
-      query_rope[half + 2] = load<uint32_t>(rows.rope[half] + 16);
+      query_tail[half] = has_tail() ? load<uint32_t>(rows.tail[half]) : 0;
+      query_tail[half + 2] = has_tail() ? load<uint32_t>(rows.tail[half] + 16) : 0;
     }
   }
 
-  __device__ __forceinline__ void query_to_fp16() {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      query_unit[half] = widening_factor(S::kWidening);
-      max_logit[half] = -kInfinity;
-      if (!bf16_query()) continue;
-      float largest = 0;
-#pragma unroll
-      for (int j = 0; j < 2 * kSteps; ++j) {
-        const float2 x = unpack_pair<DType::kBF16>(query[j / 2][half + j % 2 * 2]);
-        largest = fmaxf(largest, fmaxf(fabsf(x.x), fabsf(x.y)));
-      }
-      const Fp16Unit unit = Fp16Unit::of(lanes_max<1, 4>(largest));
-      query_unit[half] *= unit.from;
-#pragma unroll
-      for (int j = 0; j < 2 * kSteps; ++j) {
-        uint32_t& pair = query[j / 2][half + j % 2 * 2];
-        const float2 x = unpack_pair<DType::kBF16>(pair);
-        pair = pack_pair<DType::kF16>(x.x * unit.to, x.y * unit.to);
-      }
-    }
-  }
-
-  // A lane's addresses for ldmatrix over 32 bytes of the 16 keys from 16 * run. For logits,
-  // matrices 0 and 1 hold the first 8 keys; for values, the first 16 bytes.
+  // A lane's addresses for ldmatrix over 16 floats of the 16 keys from 16 * run. For logits,
+  // matrices 0 and 1 hold the first 8 keys; for values, the first 8 dims.
   __device__ __forceinline__ static uint32_t key_row(const std::byte* keys, int run, int offset) {
     return shared_address(keys) + (16 * run + lane_id() / 16 * 8 + lane_id() % 8) * S::kPitch +
            lane_id() / 8 % 2 * 16 + offset;
@@ -136,204 +95,46 @@ struct GroupAttention {
     mma<kType>(tile_of(logits, 2 * run + 1), a, m[2], m[3]);
   }
 
-  __device__ __forceinline__ void float_logits(const std::byte* keys, Logits& logits) const {
-#pragma unroll
-    for (int step = 0; step <= kSteps; ++step) {
-      const bool rope = step == kSteps;
-      const int offset = rope ? 2 * kLatentDim + 32 * group : 2 * kGroupDim * group + 32 * step;
-#pragma unroll
-      for (int run = 0; run < S::kRuns; ++run) {
-        uint32_t m[4];
-        load_matrices(m, key_row(keys, run, offset));
-        add_logits<S::kProduct>(logits, run, rope ? query_rope : query[step % kSteps], m);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void code_logits(const std::byte* keys, Logits& logits,
-                                              Scales& scales) const {
-    NanWatch watches[2 * S::kRuns];
-#pragma unroll
-    for (int step = 0; step < kSteps; step += 2) {
-#pragma unroll
-      for (int run = 0; run < S::kRuns; ++run) {
-        uint32_t m[4];
-        load_matrices(m, key_row(keys, run, kGroupDim * group + 16 * step));
-#pragma unroll
-        for (const int i : {0, 2, 1, 3}) {
-          const int octet = 2 * run + i / 2;
-          const uint2 b = widen_adjacent<S::kWidening>(m[i]);
-          if constexpr (S::kWidening == Widening::kSoftware) watches[octet].see(m[i]);
-          mma<DType::kF16>(tile_of(logits, octet), query[step + i % 2], b.x, b.y);
-        }
-      }
-    }
-    uint32_t ropes[S::kRuns][4];
-#pragma unroll
-    for (int run = 0; run < S::kRuns; ++run) {
-      load_matrices(ropes[run], key_row(keys, run, kRopeOffset + 32 * group));
-      // A NaN code that widening lost comes back here, as a NaN among its key's RoPE dims.
-      if (watches[2 * run].any()) ropes[run][0] = ~0U;
-      if (watches[2 * run + 1].any()) ropes[run][2] = ~0U;
-    }
-#pragma unroll
-    for (int i = 0; i < S::kKeys / 4; ++i) {
-      const int key = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
-      scales[i] = load<float>(keys + key * S::kPitch + kScalesOffset + 4 * group);
-    }
-#pragma unroll
-    for (int i = 0; i < S::kKeys / 2; ++i) {
-      logits[i] = logits[i] * query_unit[half_of(i)] * scales[key_of(i)];
-    }
-    bf16_query() ? add_rope_logits<DType::kBF16>(ropes, logits)
-                 : add_rope_logits<DType::kF16>(ropes, logits);
-  }
-
+  // Adds a run's weighted values, of 16 floats at `offset`, to `step` of the output.
   template <DType kType>
-  __device__ __forceinline__ void add_rope_logits(uint32_t (&ropes)[S::kRuns][4],
-                                                  Logits& logits) const {
-#pragma unroll
-    for (int run = 0; run < S::kRuns; ++run) {
-#pragma unroll
-      for (uint32_t& pair : ropes[run]) pair = bf16_pair_as<kType>(pair);
-      add_logits<kType>(logits, run, query_rope, ropes[run]);
-    }
+  __device__ __forceinline__ void add_floats(const std::byte* keys, int run, int offset, int step,
+                                             const uint32_t (&weights)[4]) {
+    uint32_t m[4];
+    load_matrices_transposed(m, value_row(keys, run, offset));
+    mma<kType>(tile_of(out, 2 * step), weights, m[0], m[1]);
+    mma<kType>(tile_of(out, 2 * step + 1), weights, m[2], m[3]);
   }
 
-  // Over a byte cache a weight is exp2(logit - origin) x its key's scale, which has to fit fp16. So
-  // the origin follows the largest such product rather than the largest logit, and moves only when
-  // a weight would overflow. It is kept in softmax.largest.
-  __device__ __forceinline__ void raise_origin(const Logits& logits, float factor,
-                                               const Scales& scales) {
-    float now[2] = {softmax.largest[0], softmax.largest[1]};
+  __device__ __forceinline__ void sum_over_warps(Logits& logits) const {
 #pragma unroll
-    for (int i = 0; i < S::kKeys / 2; ++i) {
-      const float size = __log2f(fmaxf(fabsf(scales[key_of(i)]), kSmallestScale));
-      now[half_of(i)] = fmaxf(now[half_of(i)], fmaf(logits[i], factor, size - kLog2PeakWeight));
-    }
-    float decay[2];
-    softmax.raise(now, decay);
-    scale_rows(out, decay);
-  }
-
-  // Whether the weights and their sums came out in range. NaN passes, and reaches the result.
-  __device__ __forceinline__ bool try_weights(const Logits& logits, float factor,
-                                              const Scales& scales, Logits& weights,
-                                              float (&sums)[2]) const {
-    float peaks[2] = {};
+    for (int first = 0; first < S::kKeys / 8; first += S::kTradedOctets) {
+      if (first > 0) __syncthreads();
 #pragma unroll
-    for (int i = 0; i < S::kKeys / 2; ++i) {
-      const float weight =
-          fast_exp2(fmaf(logits[i], factor, -fmaxf(softmax.largest[half_of(i)], -FLT_MAX)));
-      sums[half_of(i)] = i < 4 && i % 2 == 0 ? weight : sums[half_of(i)] + weight;
-      weights[i] = weight * scales[key_of(i)];
-      peaks[i % 2] = fmaxf(peaks[i % 2], fabsf(weights[i]));
-    }
-    return !__any_sync(kAllLanes, fmaxf(peaks[0], peaks[1]) > kMaxWeight ||
-                                      fmaxf(sums[0], sums[1]) > kMaxWeight / kSmallestScale);
-  }
-
-  // The logits have yet to be multiplied by `factor`.
-  __device__ __forceinline__ void weigh_codes(Logits& logits, float factor, const Scales& scales) {
-    if (task.outputs.max_logits) {
+      for (int i = 0; i < S::kTradedOctets; ++i) {
+        const auto& x = tile_of(logits, first + i);
+        shared.logits[warp][i][lane_id()] = {x[0], x[1], x[2], x[3]};
+      }
+      __syncthreads();
 #pragma unroll
-      for (int i = 0; i < S::kKeys / 2; ++i)
-        max_logit[half_of(i)] = fmaxf(max_logit[half_of(i)], logits[i] * factor);
-    }
-    Logits weights;
-    float sums[2];
-    if (!try_weights(logits, factor, scales, weights, sums)) [[unlikely]] {
-      raise_origin(logits, factor, scales);
-      try_weights(logits, factor, scales, weights, sums);
-    }
-    softmax.sum[0] += sums[0];
-    softmax.sum[1] += sums[1];
-    memcpy(logits, weights, sizeof weights);
-  }
-
-  // Over a byte cache, tiles 2j and 2j + 1 of `out` are the even and the odd of 16 dims.
-  __device__ __forceinline__ void add_values(const std::byte* keys, const Logits& weights) {
-    constexpr int kGroupBytes = kGroupDim * size_of(S::kCache);
+      for (int other = 1; other < kWarps; ++other) {
 #pragma unroll
-    for (int run = 0; run < S::kRuns; ++run) {
-      uint32_t a[4];
-      pack_operand<S::kProduct>(a, weights, run);
-#pragma unroll
-      for (int chunk = 0; chunk < kGroupBytes / 16; chunk += 2) {
-        uint32_t m[4];
-        load_matrices_transposed(m, value_row(keys, run, kGroupBytes * group + 16 * chunk));
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if constexpr (S::kQuantised) {
-            const uint2 early = widen_alternate<S::kWidening>(m[2 * i]);
-            const uint2 late = widen_alternate<S::kWidening>(m[2 * i + 1]);
-            mma<S::kProduct>(tile_of(out, 2 * (chunk + i)), a, early.x, late.x);
-            mma<S::kProduct>(tile_of(out, 2 * (chunk + i) + 1), a, early.y, late.y);
-          } else {
-            mma<S::kProduct>(tile_of(out, chunk + i), a, m[2 * i], m[2 * i + 1]);
-          }
+        for (int i = 0; i < S::kTradedOctets; ++i) {
+          auto& x = tile_of(logits, first + i);
+          const float4 y = shared.logits[warp ^ other][i][lane_id()];
+          x[0] += y.x, x[1] += y.y, x[2] += y.z, x[3] += y.w;
         }
       }
     }
   }
 
-  __device__ __forceinline__ void sum_over_groups(typename S::Shared& shared,
-                                                  Logits& logits) const {
-    constexpr int kQuads = S::kKeys / 8;
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const auto& x = tile_of(logits, i);
-      shared.logits[group][i][lane_id()] = {x[0], x[1], x[2], x[3]};
-    }
-    __syncthreads();
-#pragma unroll
-    for (int other = 1; other < kGroups; ++other) {
-#pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        auto& x = tile_of(logits, i);
-        const float4 y = shared.logits[group ^ other][i][lane_id()];
-        x[0] += y.x, x[1] += y.y, x[2] += y.z, x[3] += y.w;
-      }
-    }
-  }
-
-  // It calls meanwhile() where it has no use for shared memory for a while.
-  template <typename Meanwhile>
-  __device__ __forceinline__ void attend(typename S::Shared& shared, int stage,
-                                         typename S::Mask present, Meanwhile meanwhile) {
-    const std::byte* keys = shared.tiles[stage];
-    Logits logits = {};
-    [[maybe_unused]] Scales scales;
-    if constexpr (S::kQuantised) {
-      code_logits(keys, logits, scales);
-    } else {
-      float_logits(keys, logits);
-    }
-    sum_over_groups(shared, logits);
-    meanwhile();
-    float factor = task.p.scale * kLog2E;
-    if (!S::kQuantised || present != static_cast<typename S::Mask>(~0U)) {
-      scale_rows(logits, {factor, factor});
-      mask_logits(logits, present);
-      factor = 1;
-    }
-    if constexpr (S::kQuantised) {
-      weigh_codes(logits, factor, scales);
-    } else {
-      float decay[2];
-      softmax.absorb(logits, decay);
-      decay_rows(out, decay);
-    }
-    add_values(keys, logits);
-  }
-
+  // Over codes, tiles 2j and 2j + 1 of `out` are the even and the odd of 16 dims.
   template <DType kOut>
   __device__ __forceinline__ void store_values(std::byte* row, int half, float factor) const {
     const float* x = out + 2 * half;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step, x += 8) {
-      const int dim = kGroupDim * group + 16 * step;
-      if constexpr (S::kQuantised) {
+    for (int step = 0; step < kSteps + S::kSumsTail; ++step, x += 8) {
+      const int dim = step < kSteps ? 16 * (kSteps * warp + step) : kTailDim + 16 * warp;
+      if (S::kQuantised && step < kSteps) {
         store_quad<kOut>(row, dim + lane_id() % 4 * 4,
                          {x[0] * factor, x[4] * factor, x[1] * factor, x[5] * factor});
       } else {
@@ -343,30 +144,90 @@ struct GroupAttention {
     }
   }
 
-  __device__ __forceinline__ void store(int64_t row) const {
-    const AttentionOutputs& outputs = task.outputs;
+  // `out` is `shortfall` times too small, and `max_logits` are each row's. Lanes 0 and 1 of each
+  // four work out the statistics of one half each.
+  __device__ __forceinline__ void store(const Results& results, float shortfall,
+                                        const float (&max_logits)[2]) const {
+    const int half = lane_id() % 2;
+    const float totals[2] = {softmax.total(0), softmax.total(1)};
+    const float sum = half == 0 ? totals[0] : totals[1];
+    const float origin = half == 0 ? softmax.largest[0] : softmax.largest[1];
+    const bool leads = warp == 0 && lane_id() % 4 < 2;
+    const auto store_rows = [&](auto type, float factor, auto row_of) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float largest = softmax.largest[half];
-      const float sum = softmax.total(half);
-      const float top = S::kQuantised ? lanes_max<1, 4>(max_logit[half]) : largest;
-      const int h = head(half);
-      if (h >= task.p.heads) continue;
-      if (group == 0 && lane_id() % 4 == 0) {
-        outputs.store_lse(row, h, largest, sum);
-        outputs.max_logits.row(row).set(h, top * kLn2);
+      for (int i = 0; i < 2; ++i) {
+        const float of_half = __shfl_sync(kAllLanes, factor, i, 4);
+        if (std::byte* row = row_of(head(i)); row != nullptr)
+          store_values<decltype(type)::value>(row, i, of_half);
       }
-      float factor = outputs.normaliser(h, largest, sum);
-      if constexpr (S::kQuantised) factor *= widening_factor(S::kWidening);
-      if (outputs.out.dtype == DType::kF32) {
-        store_values<DType::kF32>(outputs.out.row(row, h), half, factor);
-      } else if (S::kQuantised ? bf16_query() : S::kCache == DType::kBF16) {
-        store_values<DType::kBF16>(outputs.out.row(row, h), half, factor);
-      } else {
-        store_values<DType::kF16>(outputs.out.row(row, h), half, factor);
-      }
+    };
+    float factor = results.normaliser(head(half), origin, sum) * shortfall;
+    if (results.partial()) {
+      const float own[2] = {row_peak(out, 0), row_peak(out, 1)};
+      float4& peaks = shared.peaks[8 * half + lane_id() / 4];
+      if (lane_id() % 4 < 2) (&peaks.x)[warp] = (half == 0 ? own[0] : own[1]) * factor;
+      __syncthreads();
+      const float peak = fmaxf(fmaxf(peaks.x, peaks.y), fmaxf(peaks.z, peaks.w));
+      factor = results.partial_factor(head(half), factor, peak, leads);
+      store_rows(Type<DType::kF16>{}, factor, [&](int h) { return results.part_values(h); });
+    } else if (bf16_query()) {
+      store_rows(Type<DType::kBF16>{}, factor, [&](int h) { return results.out(h); });
+    } else {
+      store_rows(Type<DType::kF16>{}, factor, [&](int h) { return results.out(h); });
     }
+    if (leads)
+      results.store_statistics(head(half), origin, sum, half == 0 ? max_logits[0] : max_logits[1]);
   }
 };
 
-}  // namespace ixa::cuda::sparse_attention
+// Over floats.
+template <typename S>
+struct FloatAttention : WarpAttention<S> {
+  using Base = WarpAttention<S>;
+  using Base::Base;
+  using Base::kSteps;
+
+  __device__ __forceinline__ void prepare_query() {}
+
+  // It calls refill() where the next copies hold it up least.
+  template <typename Refill>
+  __device__ __forceinline__ void attend(int stage, int /*format*/, typename S::Mask present,
+                                         Refill refill) {
+    refill();
+    const std::byte* keys = this->shared.ring.tiles[stage];
+    const int first = 32 * kSteps * this->warp;
+    typename Base::Logits logits = {};
+    uint32_t m[4];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      load_matrices(m, Base::key_row(keys, 0, first + 32 * step));
+      Base::template add_logits<S::kProduct>(logits, 0, this->query[step], m);
+    }
+    // A row with no tail leaves stale bytes there. A branch would cost more than masking them.
+    load_matrices(m, Base::key_row(keys, 0, 2 * Base::kTailDim + 32 * this->warp));
+#pragma unroll
+    for (uint32_t& pair : m) pair = this->has_tail() ? pair : 0;
+    Base::template add_logits<S::kProduct>(logits, 0, this->query_tail, m);
+    this->sum_over_warps(logits);
+
+    const float factor = this->task.p.scale * kLog2E;
+    scale_rows(logits, {factor, factor});
+    mask_logits(logits, present);
+    float decay[2];
+    this->softmax.absorb(logits, decay);
+    decay_rows(this->out, decay);
+
+    uint32_t weights[4];
+    pack_operand<S::kProduct>(weights, logits, 0);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      this->template add_floats<S::kProduct>(keys, 0, first + 32 * step, step, weights);
+    }
+  }
+
+  __device__ __forceinline__ void finish(const Results& results) const {
+    this->store(results, 1, this->softmax.largest);
+  }
+};
+
+}  // namespace ixa::cuda::sparse_attention::mma16

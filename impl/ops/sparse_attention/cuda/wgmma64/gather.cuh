@@ -1,119 +1,229 @@
-// How the wgmma kernel's value warps bring in tiles. Each warp serves 8 keys of every tile from the
-// copy to the widening, so it waits for no other warp.
+// How the wgmma kernel's value warps fill tiles. Each warp serves 8 keys of every tile from the
+// copy to the decoding, so it waits for no other warp.
 #pragma once
 
-#include "impl/cuda/tiles/fp8.cuh"
 #include "impl/ops/sparse_attention/cuda/wgmma64/layout.cuh"
 
-namespace ixa::cuda::sparse_attention::wide::hopper {
+namespace ixa::cuda::sparse_attention::wgmma64 {
 
 inline constexpr int kWarpKeys = kKeys / kValueWarps;
+inline constexpr int kBatch = kWarp / kWarpKeys;
 
 __device__ __forceinline__ int first_warp_key() {
-  return (threadIdx.x - kWarpgroup) / kWarp * kWarpKeys;
+  return (thread_id() - kWarpgroup) / kWarp * kWarpKeys;
 }
 
-// A byte row lands in its key's rows of the last six panels, one 128-byte line of memory in each,
-// so that cp.async never has to scatter a line. Widening then fills the panels from the first, and
-// never overtakes what it has yet to read.
-inline constexpr int kFirstLinePanel = kLatentPanels + 1 - RowCopy<true>::kLines;
+// A quantised row is staged in its key's rows of the last panels, one 128-byte line of memory in
+// each, so that cp.async never has to scatter a line. Decoding then fills the panels from the
+// first. It reads one panel ahead, and what panel p needs is staged no earlier than panel p - 1.
+inline constexpr int kFirstLinePanel = 3;
 
-template <DType kType, bool kBytes>
+template <typename S>
 struct Gatherer {
+  using Copy = typename S::Copy;
+  static_assert(!S::kDecodes || kFirstLinePanel + Copy::kSteps <= kValuePanels + 1);
+
+  // What decode() needs to know of a tile.
+  struct Note {
+    int pool = 0;
+    int of_key = 0;  // For key lane / 4: its line_shift, or with Decoder::kAny its slot.
+  };
+
+  // A lane's share of the copies of a tile's keys lane / 8 and 4 + lane / 8, among the warp's.
   struct TileCopy {
-    RowCopy<kBytes> rows[2];
-    uint32_t targets[2];
-    int shift;  // The line_shift of key lane / 4, which the lane will widen.
+    Copy rows[2];
+    Note note;
   };
 
   const TiledAttention& task;
   Shared& shared;
-  Tiles tiles{task};
-  FetchedInt entry;  // Of key lane / 4 of the warp's, in the next tile to be located.
+  Tiles tiles;
+  // Keys are looked up kBatch tiles at a time, in which a lane has key lane % 8 of tile lane / 8.
+  Entry entry = {};  // In the next batch.
+  const std::byte* row = nullptr;
+  int to_scales = 0;     // From `row`. With Decoder::kAny, the slot instead.
+  uint32_t present = 0;  // A bit for each lane.
 
-  __device__ __forceinline__ int lane_column(int tile) const {
-    return tiles.column(tile, first_warp_key() + lane_id() / 4);
+  __device__ __forceinline__ int batch_column(int first_tile) const {
+    return tiles.column(first_tile + lane_id() / kWarpKeys,
+                        first_warp_key() + lane_id() % kWarpKeys);
+  }
+  __device__ __forceinline__ int pool_of(int tile) const {
+    return task.pool_of(tiles.column(tile));
   }
 
-  // Works out a tile's copies. The stage's last tile has been scored, but may still be summed: that
-  // wait hides this work.
-  __device__ __forceinline__ TileCopy locate(int tile, int stage) {
-    const int slot = tiles.slot(entry, lane_column(tile));
-    entry = tiles.fetch(lane_column(tile + 1));  // Now, or it would return only after the copies.
-    const uint32_t present = __reduce_or_sync(kAllLanes, slot >= 0 ? 1U << lane_id() / 4 : 0);
-    if (lane_id() == 0) {
-      reinterpret_cast<uint8_t*>(&shared.present[stage])[first_warp_key() / 8] = present;
-    }
-    const std::byte* lane_row = task.cache_row(slot);
-    TileCopy copy = {.rows = {}, .targets = {}, .shift = line_shift(lane_row)};
-#pragma unroll
+  // Tiles start at multiples of 1024, so a chunk's number can be XORed into this address.
+  __device__ __forceinline__ uint32_t lane_row(int stage) const {
+    return shared_address(shared.tiles[stage]) + swizzled(first_warp_key() + lane_id() / 4, 0);
+  }
+  // Where byte `offset` of a staged row lies, counted from the start of the row's first line.
+  __device__ __forceinline__ static uint32_t staged_at(uint32_t row, unsigned offset) {
+    return (row ^ offset % kLineBytes) + (kFirstLinePanel + offset / kLineBytes) * kPanelBytes;
+  }
+
+  // Turns to another segment.
+  __device__ __forceinline__ void open(int query_row) {
+    const Segment segment = shared.share.of_row(task, query_row);
+    tiles.open({query_row, uniform(segment.first_tile), uniform(segment.end_tile)});
+  }
+  __device__ __forceinline__ void read_lengths() {
+    tiles.read_lengths();
+    tiles.end = uniform(tiles.end);
+    tiles.first_end = uniform(tiles.first_end);
+  }
+
+  // Q fills a stage as a tile of floats does, with a head for each key.
+  __device__ __forceinline__ void start_queries(int query_row, int stage) const {
+    const SparseAttentionParams& p = task.p;
+#pragma unroll 1
     for (int pass = 0; pass < 2; ++pass) {
-      const int key = 4 * pass + lane_id() / 8;
-      const auto* row = reinterpret_cast<const std::byte*>(
-          __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(lane_row), 4 * key));
-      copy.rows[pass] = RowCopy<kBytes>::of(row, (present >> key & 1) != 0);
-      copy.targets[pass] = shared_address(shared.tiles[stage]) +
-                           (kBytes ? kFirstLinePanel * kPanelBytes : 0) +
-                           swizzled(first_warp_key() + key, lane_id() % 8);
-      // Not after the wait.
-      asm volatile("" : "+l"(copy.rows[pass].from), "+r"(copy.targets[pass]));
+      const int local = first_warp_key() + 4 * pass + lane_id() / 8;
+      const int head = min(first_head() + local, p.heads - 1);
+      const uint32_t first = shared_address(shared.tiles[stage]) + swizzled(local, lane_id() % 8);
+      if constexpr (S::kDecoder != Decoder::kAny) {
+        const std::byte* from = p.query.row(query_row, head) + lane_id() % 8 * 16;
+#pragma unroll
+        for (int panel = 0; panel < kValuePanels; ++panel) {
+          copy16_async(first + panel * kPanelBytes, from + panel * kLineBytes);
+        }
+        if (S::kHasTail) {
+          copy16_async(first + kTailPanel,
+                       task.query_tail.row(query_row, head) + lane_id() % 8 * 16);
+        }
+      } else {
+#pragma unroll 1
+        for (int dim = lane_id() % 8 * 8; dim < kTileDims; dim += kPanelDims) {
+          const uint32_t to = first + dim / kPanelDims * kPanelBytes;
+          if (task.aligned_query) {
+            copy16_async(to, query_at(p, query_row, head, min(dim, p.dim - 8)), dim < p.dim);
+          } else {
+            store16_shared(to, load_query_octet<S::kDecoder>(task, query_row, head, dim));
+          }
+        }
+      }
     }
+    shared.filled[stage].hold_for_copies();
+  }
+
+  __device__ __forceinline__ void look_up_batch(int first_tile) {
+    const int column = batch_column(first_tile);
+    const int slot = tiles.slot(entry, column);
+    // Loads return in order, so an entry fetched after the copies would wait for them.
+    entry = tiles.fetch(column + kBatch * kKeys);
+    present = __ballot_sync(kAllLanes, slot >= 0);
+    const TiledPool& pool = tiles.pool_at(column);
+    if constexpr (S::kDecoder == Decoder::kAny) {
+      to_scales = slot;
+    } else {
+      row = pool.row(max(slot, 0));
+      if constexpr (S::kMayHavePlanes) to_scales = pool.to_scales(pool.in_page(max(slot, 0)));
+    }
+  }
+
+  // Of the warp's `key` in `tile`.
+  __device__ __forceinline__ const std::byte* row_of(int tile, int key) const {
+    return reinterpret_cast<const std::byte*>(
+        __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(row), tile * kWarpKeys + key));
+  }
+  __device__ __forceinline__ uint32_t present_in(int tile) const {
+    return present >> (tile & (kBatch - 1)) * kWarpKeys;
+  }
+
+  // Works out a tile's copies, for each tile in turn. The stage's last tile has been scored, but
+  // may still be summed: that wait hides this work.
+  __device__ __forceinline__ TileCopy locate(int tile, int stage) {
+    if (tile % kBatch == 0) look_up_batch(tile);
+    if (lane_id() == 0) {
+      reinterpret_cast<uint8_t*>(&shared.present[stage])[first_warp_key() / 8] = present_in(tile);
+    }
+    TileCopy copy = {};
+    const int own_lane = tile * kWarpKeys + lane_id() / 4;
+    if constexpr (S::kDecoder == Decoder::kAny) {
+      copy.note.of_key = __shfl_sync(kAllLanes, to_scales, own_lane);
+    } else {
+#pragma unroll
+      for (int pass = 0; pass < 2; ++pass) {
+        const int key = 4 * pass + lane_id() / 8;
+        copy.rows[pass] = Copy::of(row_of(tile, key), (present_in(tile) >> key & 1) != 0);
+        // Keeps the compiler from putting this work after the wait.
+        asm volatile("" : "+l"(copy.rows[pass].from));
+      }
+      if constexpr (S::kDecodes)
+        copy.note.of_key = __shfl_sync(kAllLanes, line_shift(row), own_lane);
+    }
+    copy.note.pool = pool_of(tile);
     return copy;
   }
 
-  __device__ __forceinline__ void start(const TileCopy& copy, int stage) const {
+  __device__ __forceinline__ void start(const TileCopy& copy, int tile, int stage) const {
+    const int quarter = lane_id() % 4;
+    if constexpr (S::kDecoder == Decoder::kAny) {
+      return prefetch_key(task, copy.note.pool, copy.note.of_key, quarter, 4);
+    }
+    const TiledPool& pool = task.pools[copy.note.pool];
+    const int first_panel = (S::kDecodes ? kFirstLinePanel : 0) +
+                            (S::kMayHavePlanes ? pool.staged_first / kLineBytes : 0);
+    const uint32_t to = shared_address(shared.tiles[stage]) + first_panel * kPanelBytes +
+                        swizzled(first_warp_key() + lane_id() / 8, lane_id() % 8);
     task.with_key_policy([&](auto... policy) {
-      copy.rows[0].start(copy.targets[0], kPanelBytes, policy...);
-      copy.rows[1].start(copy.targets[1], kPanelBytes, policy...);
+      copy.rows[0].start(to, kPanelBytes, pool.chunks, policy...);
+      // Four rows on, the swizzle turns by four chunks.
+      copy.rows[1].start((to ^ 4 * 16) + 4 * kLineBytes, kPanelBytes, pool.chunks, policy...);
     });
-    if constexpr (!kBytes) {
-      shared.keys_ready[stage].hold_for_copies();
-      shared.keys_ready[stage].arrive();
+    if constexpr (!S::kDecodes) {
+      shared.filled[stage].hold_for_copies();
+      shared.filled[stage].arrive();
+    } else if (S::kMayHavePlanes && pool.plane_bytes > 0) {
+      const int key = lane_id() / 4;
+      const std::byte* scales =
+          row_of(tile, key) + __shfl_sync(kAllLanes, to_scales, tile * kWarpKeys + key);
+      const int end = pool.staged_first + 16 * (copy.note.of_key + pool.chunks);
+      copy_scales(pool, scales, quarter, staged_at(lane_row(stage), end + 8 * quarter),
+                  (present_in(tile) >> key & 1) != 0);
     }
   }
 
-  __device__ __forceinline__ static uint4 rope_eight(uint4 x) {
-    return {bf16_pair_as<kType>(x.x), bf16_pair_as<kType>(x.y), bf16_pair_as<kType>(x.z),
-            bf16_pair_as<kType>(x.w)};
+  // Four lanes serve each key, and each takes 16 dims of every panel.
+  template <Format kFormat>
+  __device__ __forceinline__ static void decode_staged(uint32_t row, int shift) {
+    constexpr int kPanels = S::kDims / kPanelDims;
+    const int quarter = lane_id() % 4;
+    const auto at = [&](int fixed, int varying) {
+      // What the lanes add to a byte stays within its chunk, or is whole chunks.
+      return staged_at(row, fixed % kLineBytes / 16 * 16 + varying + 16 * shift) +
+             fixed / kLineBytes * kPanelBytes + fixed % 16;
+    };
+    const uint32_t targets[2] = {row ^ 32 * quarter, row ^ (32 * quarter + 16)};
+    StagedOctets<kFormat, 2, kPanelDims> next;
+    next.read(at, 0, 16 * quarter);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const auto now = next;
+      if (panel + 1 < kPanels) next.read(at, (panel + 1) * kPanelDims, 16 * quarter);
+      if (panel >= kFirstLinePanel) __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        store16_shared(targets[i] + panel * kPanelBytes,
+                       now.template decode<S::kType, Widening::kHardware>(i));
+      }
+    }
   }
 
-  // Once the warp's copies have landed. Four lanes serve each key.
-  __device__ __forceinline__ void widen(int stage, int shift) const {
-    constexpr auto widen_eight = widen_scaled<kType, Widening::kHardware>;
-    const int quarter = lane_id() % 4;
-    // Tiles start at multiples of 1024, so a chunk's number can be XORed in last.
-    const uint32_t row =
-        shared_address(shared.tiles[stage]) + swizzled(first_warp_key() + lane_id() / 4, 0);
-    const auto landed = [&](int chunk) {
-      const unsigned place = chunk + shift;
-      return (row ^ place % 8 * 16) + (kFirstLinePanel + place / 8) * kPanelBytes;
-    };
-    const uint32_t sources[2] = {landed(quarter), landed(4 + quarter)};
-    const uint32_t targets[2] = {row ^ 32 * quarter, row ^ (32 * quarter + 16)};
-    const uint32_t scales = landed(kScalesOffset / 16);
-    const auto codes_of = [&](int panel) {
-      return load16_shared(sources[panel % 2] + panel / 2 * kPanelBytes);
-    };
-    __syncwarp();
-    uint4 codes = codes_of(0);
-    float scale = 0;
-#pragma unroll
-    for (int panel = 0; panel < kLatentPanels; ++panel) {
-      const uint4 now = codes;
-      if (panel % 2 == 0) scale = load_shared_float(scales + 2 * panel);
-      if (panel + 1 < kLatentPanels) codes = codes_of(panel + 1);
-      if (panel == kLatentPanels - 1) {
-        const int rope = kRopeOffset / 16 + 2 * quarter;
-        const uint4 pieces[2] = {load16_shared(landed(rope)), load16_shared(landed(rope + 1))};
-        __syncwarp();
-        store16_shared(targets[0] + kRopePanel, rope_eight(pieces[0]));
-        store16_shared(targets[1] + kRopePanel, rope_eight(pieces[1]));
-      }
-      if (panel >= kFirstLinePanel) __syncwarp();
-      store16_shared(targets[0] + panel * kPanelBytes, widen_eight(now.x, now.y, scale));
-      store16_shared(targets[1] + panel * kPanelBytes, widen_eight(now.z, now.w, scale));
+  // Once the warp's copies have landed.
+  __device__ __forceinline__ void decode(int stage, Note note) const {
+    const uint32_t to = lane_row(stage);
+    if constexpr (S::kDecoder == Decoder::kAny) {
+      decode_key<S::kType>(
+          task, note.pool, note.of_key, lane_id() % 4, 4, [&](int dim, uint4 octet) {
+            store16_shared((to ^ 2 * dim % kLineBytes) + dim / kPanelDims * kPanelBytes, octet);
+          });
+    } else if constexpr (S::kDecodes) {
+      __syncwarp();
+      with_format<S::kFormats>(task.pools[note.pool].format, [&](auto staged) {
+        decode_staged<decltype(staged)::kFormat>(to, note.of_key);
+      });
     }
   }
 };
 
-}  // namespace ixa::cuda::sparse_attention::wide::hopper
+}  // namespace ixa::cuda::sparse_attention::wgmma64

@@ -1,326 +1,231 @@
-// Sparse attention for 64 heads on wgmma, in tiles of 64 keys.
+// Sparse attention for 64 heads on wgmma, in tiles of 64 keys. With Q in registers there is room
+// for three stages: one loading, one scored and one summed. The turns of a block's segments follow
+// one another without a break, so the next row's Q and first tile load under this row's last tiles.
 //
-// One warpgroup holds the queries in registers and turns each tile into weights. Two more each hold
-// half of the output; between their products they gather the keys and widen fp8. With the queries
-// out of shared memory there is room for three tiles: one loading, one scored, one summed.
-#include "impl/cuda/runtime/launch.cuh"
+//   scoring warpgroup                two value warpgroups, each with half of O
+//                                      start the first segment's Q and tile 0
+//   for each segment:                  for each segment:
+//     Q -> registers                     start tiles 1 and 2, and decode 0 and 1
+//     for each tile t:                   for each tile t:
+//       S = Q K^T                          O = O * decay + P V
+//       P = softmax weights of S           start the third turn after t, in t's stage
+//       store P and decay                  decode tile t + 2 in place
+//     store the normalisers              write O through the last tile's stage
+//
+//   Barrier          Arrives  Waits    What it guards
+//   filled[s]        value    scoring  stage s holds Q, or a tile's operands and present[s]
+//   kScoreWarpsDone  scoring  scoring  Q is taken out; later, all have read a tile's tail
+//   scored[s]        scoring  value    Q has left stage s and tile_count is set, or s holds P
+//   kValueWarpsDone  value    value    all have summed a tile, or written O: its stage is free
+//   normalised       scoring  value    the segment's normalisers are set
 #include "impl/ops/sparse_attention/cuda/wgmma64/gather.cuh"
+#include "impl/ops/sparse_attention/cuda/wgmma64/scoring.cuh"
 
 namespace ixa::cuda::sparse_attention {
-namespace wide::hopper {
+namespace wgmma64 {
 namespace {
 
-constexpr int kHalfDim = kLatentDim / 2;
+constexpr int kHalfDims = kValueDims / 2;
 
-// A lane's address for ldmatrix or stmatrix of columns 16 * step.. of its warp's 16 rows of a
-// panel.
-__device__ __forceinline__ uint32_t operand_row(uint32_t panel, int step) {
-  return panel + swizzled(threadIdx.x % kWarpgroup / kWarp * 16 + lane_id() % 16,
-                          2 * step + lane_id() / 16);
-}
-
-// Scoring
-
-__device__ __forceinline__ void copy_queries(const TiledAttention& task, Shared& shared) {
-  const int chunk = threadIdx.x % 8;
-#pragma unroll
-  for (int row = threadIdx.x / 8, i = 0; i < kHeads * 8 / kWarpgroup; ++i, row += kWarpgroup / 8) {
-    const int head = min(first_head() + row, task.p.heads - 1);
-    const std::byte* from = task.p.query.row(task.row(), head) + 16 * chunk;
-    const uint32_t to = shared_address(shared.tiles[kQueryStage]) + swizzled(row, chunk);
-#pragma unroll
-    for (int panel = 0; panel < kLatentPanels; ++panel)
-      copy16_async(to + panel * kPanelBytes, from + 128 * panel);
-    if (chunk >= 6)
-      copy16_async(shared_address(shared.query_tail) + SharedOperand::step_offset(row, chunk - 6),
-                   from + 2 * kLatentDim - 128);
-    copy16_async(shared_address(shared.query_rope) + swizzled(row, chunk),
-                 task.p.query_rope.row(task.row(), head) + 16 * chunk);
+// Through a stage that is free, so that a warp stores whole lines.
+template <typename S>
+__device__ __forceinline__ void store_output(const TiledAttention& task, const Results& results,
+                                             std::byte* scratch, const float* normalisers,
+                                             const float (&out)[kHalfDims / 2]) {
+  constexpr int kPitch = 2 * kHalfDims + 16;  // Shifts each row by one chunk's banks.
+  auto& peaks = *reinterpret_cast<PartPeaks<2>*>(scratch + 2 * kHeads * kPitch);
+  static_assert(2 * kHeads * kPitch + sizeof peaks <= kTileBytes);
+  const int warp = thread_id() / kWarp - kScoreWarps;
+  if (results.partial()) {
+    peaks.note(warp / 4, warp % 4 * 16, out);
+    barrier_sync(kValueWarpsDone, kValueThreads);
   }
-  commit_copies();
-}
-
-// The queries' registers, and their products with a tile.
-template <DType kType>
-struct Queries {
-  static constexpr int kSteps = kLatentDim / 16 - 1;
-  static constexpr int kReleaseStep = 28;
-
-  uint32_t held[kSteps][4];
-
-  __device__ __forceinline__ explicit Queries(const Shared& shared) {
-    const uint32_t copied = shared_address(shared.tiles[kQueryStage]);
+  float factors[2];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      load_matrices(held[step], operand_row(copied + step / 4 * kPanelBytes, step % 4));
-    }
+  for (int half = 0; half < 2; ++half) {
+    factors[half] =
+        peaks.factor(results, warp / 4, local_head(half), normalisers[local_head(half)]);
   }
-
-  // Calls release() when most of the products have been issued.
-  template <typename Release>
-  __device__ __forceinline__ void score(const Shared& shared, int stage,
-                                        float (&products)[kKeys / 2], Release release) const {
-    const auto keys = SharedOperand::at(shared_address(shared.tiles[stage]));
-    const auto rope = SharedOperand::at(shared_address(shared.query_rope));
-    wgmma_fence();
+  const uint32_t rows = shared_address(scratch) + warp * 16 * kPitch;
+  const auto stage = [&]<DType kOut>() {
 #pragma unroll
-    for (int step = 0; step < kRopeDim / 16; ++step) {
-      wgmma<kType>(products, rope + 32 * step, keys + (kRopePanel + 32 * step), step > 0);
-    }
-    wgmma<kType>(products, SharedOperand::step_at(shared_address(shared.query_tail)),
-                 keys + (kRopePanel - kPanelBytes + 96), true);
+    for (int step = 0; step < kHalfDims / 16; ++step) {
+      uint32_t pairs[4];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if (step == kReleaseStep) release();
-      wgmma<kType>(products, held[step], keys + (step / 4 * kPanelBytes + step % 4 * 32), true);
-    }
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin(products);
-  }
-};
-
-// Looking for a tile's largest logits takes as long as weighing it, and after the first tile seldom
-// changes anything. So a block stops looking until a tile's weights come out too large. It scores
-// that tile again, and looks from then on.
-struct HopefulSoftmax : HeadSoftmax {
-  static constexpr float kMaxSum = 0x1p13F;  // Of a lane's weights in a tile, so they fit fp16.
-
-  // In place. Returns false if the tile has to be scored again. It is a barrier, after which no
-  // warp reads the tile's RoPE panel.
-  __device__ __forceinline__ bool try_weights(float (&products)[kKeys / 2], float factor,
-                                              bool admitted) {
-    float sums[4] = {};
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      products[i] = fast_exp2(fmaf(products[i], factor, -largest[half_of(i)]));
-      sums[i % 4] = i < 4 ? products[i] : sums[i % 4] + products[i];
-    }
-    const float added[2] = {sums[0] + sums[1], sums[2] + sums[3]};
-    const bool fit = admitted || (added[0] <= kMaxSum && added[1] <= kMaxSum);
-    if (barrier_any(kScoreWarpsDone, kScoreThreads, !fit)) [[unlikely]]
-      return false;
-    sum[0] += added[0];
-    sum[1] += added[1];
-    return true;
-  }
-};
-
-// With kDefer, a tile's sum is released during the scoring of the next, so that it runs under that
-// tile's softmax rather than beside its products.
-template <DType kType, bool kDefer>
-__device__ __forceinline__ void score_tiles(const TiledAttention& task, Shared& shared) {
-  copy_queries(task, shared);
-  shared.tile_count.find<kKeys>(task);
-  wait_for_copies<0>();
-  fence_async_proxy();
-  barrier_sync(kScoreWarpsDone, kScoreThreads);
-  const int count = shared.tile_count.get();
-  const Queries<kType> queries(shared);
-  shared.queries_read.arrive();
-
-  HopefulSoftmax softmax;
-  int failed_tile = INT32_MAX;
-  for (Turn turn; turn.tile < count;) {
-    if (!kDefer || turn.tile == 0) {
-      shared.keys_ready[turn.stage].wait(turn.phase);
-      fence_async_proxy();  // Here rather than in the writers, which have other copies in flight.
-    }
-    float products[kKeys / 2];
-    queries.score(shared, turn.stage, products, [&] {
-      if constexpr (kDefer) {
-        shared.weights_ready[turn.last_stage()].arrive_if(turn.tile > 0 &&
-                                                          turn.tile != failed_tile);
+      for (int j = 0; j < 4; ++j) {
+        const float* x = out + 8 * step + 2 * j;
+        pairs[j] = pack_pair<kOut>(x[0] * factors[j % 2], x[1] * factors[j % 2]);
       }
-    });
-
-    const auto keep_decay = [&](const float(&decay)[2]) {
-      if (lane_id() % 4 == 0) shared.decay[turn.stage][threadIdx.x / 4] = {decay[0], decay[1]};
-    };
-    keep_decay({1, 1});
-    const float factor = softmax.prepare(
-        task, products, [&](auto& x) { mask_logits(x, shared.present[turn.stage]); });
-    const bool looks = turn.tile == 0 || turn.tile >= failed_tile;
-    if (looks) softmax.admit(products, factor, keep_decay);
-    if (!softmax.try_weights(products, factor, looks)) {
-      failed_tile = turn.tile;
-      continue;
+      store_matrices(rows + lane_id() % 16 * kPitch + 32 * step + lane_id() / 16 * 16, pairs);
     }
-#pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
-      uint32_t weights[4];
-      pack_operand<kType>(weights, products, step);
-      store_matrices(operand_row(shared_address(shared.tiles[turn.stage]) + kRopePanel, step),
-                     weights);
-    }
-    // One fence then serves the next keys too, ahead of the copies that would hold it up.
-    const bool last = turn.tile + 1 == count;
-    if (kDefer && !last) shared.keys_ready[turn.next_stage()].wait(turn.next_phase());
-    fence_async_proxy();
-    if (!kDefer || last) shared.weights_ready[turn.stage].arrive();
-    turn.advance();
-  }
-  softmax.finish(task, shared.normalisers, [&] { shared.normalisers_ready.arrive(); });
-}
-
-// Summing
-
-// Through the tiles, which are free by now, so that a warp stores whole lines.
-template <DType kOut>
-__device__ __forceinline__ void store_output(const TiledAttention& task, Shared& shared,
-                                             float (&out)[kHalfDim / 2]) {
-  constexpr int kBytes = kHalfDim * size_of(kOut);
-  constexpr int kPitch = kBytes + 8 * size_of(kOut);  // Shifts each row by one quad's banks.
-  const int warp = threadIdx.x / kWarp - kWarpgroup / kWarp;
-  std::byte* rows = shared.tiles[0] + warp * 16 * kPitch;
-  const float factor[2] = {shared.normalisers[local_head(0)], shared.normalisers[local_head(1)]};
-#pragma unroll
-  for (int i = 0; i < kHalfDim / 2; i += 2) {
-    store_pair<kOut>(rows + (8 * half_of(i) + lane_id() / 4) * kPitch,
-                     i / 4 * 8 + lane_id() % 4 * 2, out[i] * factor[half_of(i)],
-                     out[i + 1] * factor[half_of(i)]);
-  }
+  };
+  results.partial() ? stage.template operator()<DType::kF16>()
+                    : stage.template operator()<S::kType>();
   __syncwarp();
+
   const int first = first_head() + warp % 4 * 16;
-  std::byte* to = task.outputs.out.row(task.output_row(), first) + warp / 4 * kBytes;
-#pragma unroll 4
-  for (int row = 0; row < 16; ++row, to += task.outputs.out.stride[1]) {
+  std::byte* to = results.values(first);
+  if (to == nullptr) return;
+  const int64_t stride = results.partial() ? 2 * kValueDims : task.outputs.out.stride[1];
+  const bool plain = S::kDecoder != Decoder::kAny || results.partial();
+  const int count = task.p.heads - first;
+  uint4 octets[16];
 #pragma unroll
-    for (int i = 0; i < kBytes / (16 * kWarp); ++i) {
-      const int offset = 16 * (i * kWarp + lane_id());
-      const auto chunk = load<uint4>(rows + row * kPitch + offset);
-      if (first + row < task.p.heads) store(to + offset, chunk);
-    }
+  for (int row = 0; row < 16; ++row)
+    octets[row] = load16_shared(rows + row * kPitch + 16 * lane_id());
+#pragma unroll
+  for (int row = 0; row < 16; ++row, to += stride) {
+    store_octet(to, warp / 4 * kHalfDims + 8 * lane_id(), octets[row],
+                row >= count ? 0
+                : plain      ? kValueDims
+                             : task.p.value_dim,
+                plain || task.aligned_out);
   }
 }
 
-// Starts the first three tiles, and makes two ready. Returns the count of tiles, and in `shift`
-// that of the third.
-template <DType kType, bool kBytes>
-__device__ __forceinline__ int fill_stages(Gatherer<kType, kBytes>& gatherer, int& shift) {
-  Shared& shared = gatherer.shared;
-  gatherer.entry = gatherer.tiles.fetch(gatherer.lane_column(0));
-  gatherer.tiles.read_length();
-  int count = kQueryStage;  // Until it is known.
-#pragma unroll 1
-  for (int tile = 0; tile < kStages; ++tile) {
-    const auto copy = gatherer.locate(tile, tile);
-    if (tile == kQueryStage) {
-      shared.queries_read.wait(0);
-      count = shared.tile_count.get();
-    }
-    if (tile < count) gatherer.start(copy, tile);
-    commit_copies();
-    if (kBytes && tile > 0 && tile <= count) {
-      wait_for_copies<1>();
-      gatherer.widen(tile - 1, shift);
-      shared.keys_ready[tile - 1].arrive();
-    }
-    shift = copy.shift;
+// Issues O = O * decay + P V for the tile in `stage`.
+template <typename S>
+__device__ __forceinline__ void start_sum(Shared& shared, int stage, float (&out)[kHalfDims / 2]) {
+  const int half = __shfl_sync(kAllLanes, thread_id() / kWarpgroup - 1, 0);
+  const uint32_t address = shared_address(shared.tiles[stage]);
+  const auto weights = SharedOperand::at(address + kTailPanel);
+  const auto values = SharedOperand::at(address + half * (kTailPanel / 2), kPanelBytes);
+  const float2 decay = shared.factors[stage].decay[thread_id() % kWarpgroup / 4];
+  decay_rows(out, {decay.x, decay.y});
+  pin(out);
+  wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kKeys / 16; ++step) {
+    wgmma<S::kType, true>(out, weights + 32 * step, values + 16 * 128 * step, true);
   }
-  return count;
+  wgmma_commit();
 }
 
-template <DType kType, bool kBytes>
-__device__ __forceinline__ void sum_tiles(const TiledAttention& task, Shared& shared) {
-  Gatherer<kType, kBytes> gatherer{task, shared};
-  int shift = 0;
-  const int count = fill_stages(gatherer, shift);
-  const int half = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroup - 1, 0);
-  float out[kHalfDim / 2] = {};
-  for (Turn turn; turn.tile < count; turn.advance()) {
-    const auto [tile, stage, phase] = turn;
-    const uint32_t address = shared_address(shared.tiles[stage]);
-    const auto weights = SharedOperand::at(address + kRopePanel);
-    const auto values = SharedOperand::at(address + half * kHalfPanels * kPanelBytes, kPanelBytes);
-    shared.weights_ready[stage].wait(phase);
-    const float2 decay = shared.decay[stage][threadIdx.x % kWarpgroup / 4];
-    decay_rows(out, {decay.x, decay.y});
-    pin(out);
-    wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
-      wgmma<kType, true>(out, weights + 32 * step, values + 16 * 128 * step, true);
-    }
-    wgmma_commit();
-    // The tile widened last is released only now, so that its scoring runs under the next widening.
-    if constexpr (kBytes) {
-      shared.keys_ready[turn.next_stage()].arrive_if(tile > 0 && tile + 1 < count);
-    }
-    const auto copy = gatherer.locate(tile + kStages, stage);
-    wgmma_wait<0>();
-    pin(out);
+// Step `tile` of a segment sums that tile, gives its stage to the third turn after it, and decodes
+// the second. Step -1 is Q's turn, and the steps before it only start the first tiles.
+template <typename S>
+__device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared& shared) {
+  Gatherer<S> gatherer{task, shared, Tiles(task, shared.share.first)};
+  int row = uniform(gatherer.tiles.row);
+  const int last_row = uniform(shared.share.last.row);
+  gatherer.open(row);
+  const std::byte* first_entry = gatherer.tiles.entry_at(gatherer.batch_column(0));
+  settle_firmly(first_entry);
+  wait_for_inputs();
+  release_dependents();
+  gatherer.entry = gatherer.tiles.fetch(first_entry, gatherer.batch_column(0));
+  gatherer.start_queries(row, 0);
+  shared.filled[0].arrive();
+  gatherer.read_lengths();
 
-    if (tile + kStages < count) {
+  Turn turn = {1, -1};
+  typename Gatherer<S>::Note note;  // Of the tile that is to be decoded next.
+  for (int segment = 0;; ++segment) {
+    const bool has_next = row < last_row;
+    const int next_row = row + task.division.row_step;
+    float out[kHalfDims / 2] = {};
+    int count = kStages;  // Until it is known.
+    for (int tile = segment == 0 ? -3 : -2;; turn = turn.next()) {
+      if (tile >= -1) shared.scored[turn.stage].wait(turn.phase);
+      if (tile == -1) count = shared.tile_turns(has_next);
+      if (tile >= 0) start_sum<S>(shared, turn.stage, out);
+      // The tile decoded last is released only now, so that its scoring runs under the next
+      // decoding.
+      if constexpr (S::kDecodes) {
+        shared.filled[turn.next().stage].arrive_if(tile > 0 && tile + 1 < count);
+      }
+      // The stage's next turn is a later tile's, the next Q's, or the next segment's tile 0's.
+      const int left = count - (tile + kStages);
+      const int later = left > 0 ? tile + kStages : 0;
+      const bool copies = left > 0 || (left == -1 && has_next);
+      typename Gatherer<S>::TileCopy copy = {.rows = {}, .note = note};
+      if (copies) copy = gatherer.locate(later, turn.stage);
+      wgmma_wait<0>();
+      pin(out);
+
       barrier_sync(kValueWarpsDone, kValueThreads);
-      gatherer.start(copy, stage);
+      if (copies) {
+        gatherer.start(copy, later, turn.stage);
+      } else if (left == 0) {
+        // The scoring warps wait for this turn even if no segment follows.
+        if (has_next) {
+          gatherer.open(next_row);
+          gatherer.entry = gatherer.tiles.fetch(gatherer.batch_column(0));
+          gatherer.read_lengths();
+          gatherer.start_queries(next_row, turn.stage);
+        }
+        shared.filled[turn.stage].arrive();
+      }
+      commit_copies();
+      if (S::kDecodes && tile >= -2) {
+        wait_for_copies<1>();
+        if (left >= 0) gatherer.decode(turn.last_stage(), note);
+        if (tile < 0) shared.filled[turn.last_stage()].arrive();
+      }
+      note = copy.note;
+      if (++tile == count) break;
     }
-    commit_copies();
-    if (kBytes && tile + 2 < count) {
-      wait_for_copies<1>();
-      gatherer.widen(turn.last_stage(), shift);
-    }
-    shift = copy.shift;
+    // With no tile, the output goes through Q's stage.
+    shared.normalised.wait(segment);
+    store_output<S>(task, Results(task, shared.share.of_row(task, row)), shared.tiles[turn.stage],
+                    shared.factors[turn.next().stage].normalisers, out);
+    if (!has_next) break;
+    row = next_row;
   }
-
-  wait_for_copies<0>();
-  barrier_sync(kValueWarpsDone, kValueThreads);
-  shared.normalisers_ready.wait(0);
-  if (task.splits > 1) {
-    store_output<DType::kF32>(task, shared, out);
-  } else {
-    store_output<kType>(task, shared, out);
-  }
+  wait_for_all_copies();
 }
 
-template <DType kType, bool kBytes>
-__global__ void __launch_bounds__(kThreads, 1)
-    wgmma_attention_kernel(const __grid_constant__ TiledAttention task) {
+template <typename S>
+__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ TiledAttention task) {
   extern __shared__ __align__(1024) std::byte dynamic_shared[];
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
-  const bool scores = warp_id() < kScoreWarps;
-  if (threadIdx.x == 0) {
-    shared.queries_read.init(kScoreThreads);
-    shared.normalisers_ready.init(kScoreThreads);
+  if (thread_id() == kWarp) {
+    shared.normalised.init(kScoreThreads);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      shared.keys_ready[stage].init(kValueThreads);
-      shared.weights_ready[stage].init(kScoreThreads);
+      shared.filled[stage].init(kValueThreads);
+      shared.scored[stage].init(kScoreThreads);
     }
   }
-  __syncthreads();
+  take_share<kKeys>(task, shared.share, shared.estimates);
+  if (shared.share.empty()) return wait_for_inputs();
 
-  if (scores) {
+  if (warp_id() < kScoreWarps) {
     grow_registers<184>();
     wait_for_inputs();
     release_dependents();
-    score_tiles<kType, !kBytes>(task, shared);
+    Turn turn;
+    for (int row = shared.share.first.row; row <= shared.share.last.row;
+         row += task.division.row_step) {
+      score_segment<S>(task, shared, row, turn);
+    }
   } else {
     shrink_registers<160>();
-    wait_for_inputs();
-    release_dependents();
-    sum_tiles<kType, kBytes>(task, shared);
+    sum_segments<S>(task, shared);
   }
 }
 
-template <DType kType, bool kBytes>
-void launch_wgmma(const Call& call, const TiledAttention& task) {
+template <DType kType, Decoder kDecoder>
+struct Instance {
   static_assert(sizeof(Shared) <= kSm90SharedBytes);
-  launch<wgmma_attention_kernel<kType, kBytes>>(call, {task.grid(), kThreads, sizeof(Shared)},
-                                                task);
-}
 
-template <DType kType>
-TiledKernel describe(bool bytes) {
-  return {kHeads, kKeys, 1, bytes ? launch_wgmma<kType, true> : launch_wgmma<kType, false>};
-}
+  template <bool kHasTail>
+  static void enqueue(const Call& call, const TiledAttention& task) {
+    launch<attend<Shape<kType, kDecoder, kHasTail>>>(call, {task.grid(), kThreads, sizeof(Shared)},
+                                                     task);
+  }
+  static TiledKernel describe(const TileContents& contents) {
+    constexpr bool kPads = kDecoder == Decoder::kAny;
+    return {kHeads, kKeys, 1, sizeof(Shared), contents.has_tail ? enqueue<true> : enqueue<kPads>,
+            true};
+  }
+};
 
 }  // namespace
-}  // namespace wide::hopper
+}  // namespace wgmma64
 
-TiledKernel wgmma_kernel(DType query, bool bytes) {
-  return query == DType::kBF16 ? wide::hopper::describe<DType::kBF16>(bytes)
-                               : wide::hopper::describe<DType::kF16>(bytes);
+TiledKernel wgmma64_kernel(const TileContents& contents) {
+  return heads64::describe_for<wgmma64::Instance>(contents);
 }
 
 }  // namespace ixa::cuda::sparse_attention
