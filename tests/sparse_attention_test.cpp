@@ -346,7 +346,7 @@ TIER_TEST(MergeAttention, EmptyPartsStayOut) {
     const Merge marked = two_parts(width, {3, kNan}, {0, kInf});
     require_close("out", check(device, marked)[marked.out], Reals(width, 3), 1e-6);
     const Merge none = two_parts(width, {kNan, kNan}, {-kInf, -kInf});
-    const Outcome got = check(device, none);
+    const Outcome got = check(device, none, {.kernel = "merge_attention/merge"});
     require_close("out", got[none.out], Reals(width, 0), 0);
     require_close("lse", got[none.lse], {-kInf}, 0);
   }

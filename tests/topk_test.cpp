@@ -320,7 +320,7 @@ TIER_TEST(MapIndices, PaddingStaysAndAnIndexPastTheTableIsAFault) {
   c.page_table = ints({1, 3}, {7, 3, -1});
   c.page_size = 4;
   c.slots = Tensor(kI32, {1, 5});
-  const Outcome got = check(device, c);
+  const Outcome got = check(device, c, {.kernel = "map_indices/lookup"});
   require_integers("slots", got[c.slots], {-1, 13, 30, -1, -1});
   require_fault(got, IXA_OPERATOR_MAP_INDICES, IXA_FAULT_KIND_POSITION, 0);
 }
