@@ -27,6 +27,9 @@ def hooks():
         HookType.AROUND,
     )
     replace("models.deepseek_v2.DeepseekV2DecoderLayer._is_layer_sparse", lambda *_, **__: False)
+    replace("utils.device.get_dispatch_device_backend", DEVICE.upper)
+    # On a GPU, this would compile a kernel at the first token.
+    replace("layers.sampler.sampler_argmax", lambda logits: logits.argmax(-1))
 
     # Speculation's bookkeeping has Triton kernels too, which only Intel's GPUs are given.
     from sglang.kernels.ops.speculative import cache_locs, spec_tree

@@ -38,6 +38,11 @@ def _rig_cuda():
         is_fused_q_cutedsl_supported=lambda *_, **__: False,
     )
 
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    # Warming up would compile every sampler, and the tests are greedy.
+    GPUModelRunner._dummy_sampler_run = lambda *_, **__: None
+
 
 def install(family):
     _rig_cuda() if DEVICE == "cuda" else _rig_cpu()
