@@ -69,15 +69,30 @@ class Data:
             self._pools[kind] = torch.cat([*([] if have is None else [have]), *map(make, sizes)])
         return self._pools[kind][:tokens]
 
-    def index_caches(self, copies: int, pages: int, page_size: int) -> list[Tensor]:
-        def new_rows(tokens: int) -> Tensor:
-            cache = self.empty(tokens // page_size, page_size * INDEX_ROW_BYTES, dtype=torch.uint8)
-            slots = torch.arange(tokens, device=self.device)
-            indexattn.index_key(self.normal(tokens, INDEX_DIM), slots=slots, cache=cache)
-            return cache.view(tokens, INDEX_ROW_BYTES)
+    @staticmethod
+    def index_row_bytes(kind: str) -> int:
+        """`kind` is "bf16", "fp32" or an index format."""
+        if kind in _FLOAT_CACHES:
+            return INDEX_DIM * _FLOAT_CACHES[kind].itemsize
+        return indexattn.index_page_bytes(kind, INDEX_DIM, 1)
 
-        pool = self._pool(("index", page_size), copies * pages * page_size, new_rows)
-        return list(pool.view(copies, pages, -1))
+    def index_caches(self, copies: int, pages: int, page_size: int, kind: str) -> list[Tensor]:
+        def new_rows(tokens: int) -> Tensor:
+            keys = self.normal(tokens, INDEX_DIM, dtype=_FLOAT_CACHES.get(kind, torch.bfloat16))
+            if kind in _FLOAT_CACHES:
+                return keys
+            cache = self.empty(tokens, self.index_row_bytes(kind), dtype=torch.uint8)
+            arguments: Arguments = {
+                "slots": torch.arange(tokens, device=self.device),
+                "cache": cache.view(tokens // page_size, -1),
+                "index_format": kind,
+            }
+            indexattn.index_key(keys, **arguments)
+            return cache
+
+        pool = self._pool(("index", kind, page_size), copies * pages * page_size, new_rows)
+        page = (page_size, INDEX_DIM) if kind in _FLOAT_CACHES else (-1,)
+        return list(pool.view(copies, pages, *page))
 
     @staticmethod
     def kv_row_bytes(kind: str, rope_dim: int) -> int:

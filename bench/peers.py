@@ -27,7 +27,9 @@ from .data import (
     ROPE_DIM,
     Arguments,
 )
+from .results import cpu_products
 from .timing import Call
+from .workloads.indexer import index_kind
 
 _MATMUL_SIZE = 2048
 _FLASH_MLA_HEADS = 64
@@ -59,7 +61,8 @@ def library(name: str) -> Any:
 
 
 def _cpu_product_dtype() -> torch.dtype:
-    return torch.bfloat16 if indexattn.info().tier == "amx" else torch.float32
+    info = indexattn.info()
+    return torch.float32 if cpu_products(info.name, info.tier) == "fp32" else torch.bfloat16
 
 
 def _torch_topk(case: Case, arguments: Arguments) -> Call:
@@ -147,6 +150,8 @@ def _flashinfer_topk(case: Case, arguments: Arguments) -> Call:
 def _deep_gemm(case: Case, arguments: Arguments) -> Call | None:
     deep_gemm, query, weights = library("deep_gemm"), arguments["query"], arguments["weights"]
     cache, table, lens = arguments["cache"], arguments["page_table"], arguments["row_lens"]
+    if index_kind(case) != "fp8" or case.page != PAGE_SIZE or arguments["full_precision"]:
+        return None
     if hasattr(deep_gemm, "set_pdl"):  # Dependent launch, which indexattn uses too.
         deep_gemm.set_pdl(True)
     if case.rows_each <= _DEEP_GEMM_ROWS:

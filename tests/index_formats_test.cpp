@@ -1,4 +1,5 @@
 // index_scores over each format of keys, with its options, and off the models' shapes.
+#include <algorithm>
 #include <cmath>
 
 #include "cases/index_scores.h"
@@ -46,6 +47,56 @@ TIER_TEST(IndexScores, EveryKindOfKeysAndEveryOption) {
       IndexScores c(make, scoring, scoring.longest_row(), variant == 1 ? kBf16 : kF32);
       c.fill = make.one_in(2);
       expect_right(device, c);
+    }
+  }
+}
+
+TIER_TEST(IndexScores, EachKernelServesItsCalls) {
+  Maker make;
+  const bool hopper = device.tier() == IXA_TIER_SM_90A;
+  const char* gather = hopper ? "index_scores/wgmma_gather" : "index_scores/mma_gather";
+  const auto expect = [&](const char* kernel, ScoringShape shape) {
+    shape.contexts = {200, 33};
+    shape.rows_each = {2};
+    expect_right(device, IndexScores(make, Scoring(make, shape)), {.kernel = kernel});
+  };
+  const char* bulk = hopper ? "index_scores/wgmma_bulk" : gather;
+  expect(bulk, {});
+  expect(gather, {.type = kBf16, .float_cache = true});
+  expect(gather, {.format = IXA_INDEX_FORMAT_MXFP4});
+  expect(gather, {.page_size = 1});
+  expect(gather, {.heads = 128});
+  expect(gather, {.dim = 256});
+  expect(gather, {.type = kF16, .float_cache = true});
+  expect(gather, {.format = IXA_INDEX_FORMAT_MXFP8});
+  expect(gather, {.page_size = 16, .format = IXA_INDEX_FORMAT_MXFP4});
+  expect("index_scores/fma_gather", {.type = kF32});
+  expect("index_scores/general", {.heads = 40, .dim = 1024, .type = kF32});
+  expect("index_scores/general", {.heads = 260, .dim = 1024, .format = IXA_INDEX_FORMAT_MXFP4});
+}
+
+// Groups of every size, and rows on their own, go through several kernels and tilings.
+TIER_TEST(IndexScores, AScoreIsTheSameInEveryBatchAndLayout) {
+  Maker make;
+  for (const Keys& keys : {kEveryKind[0], kEveryKind[2], kEveryKind[6]}) {
+    for (const int64_t heads : {20, 64}) {
+      const Scoring scoring = scoring_of(make, keys,
+                                         {.contexts = {device.sized(150, 200, 9000), 333, 70},
+                                          .rows_each = {device.sized(3, 5, 75), 1, 3},
+                                          .heads = heads});
+      const IndexScores whole(make, scoring);
+      const Tensor expected = check(device, whole)[whole.scores];
+      const int64_t rows = expected.shape[0];
+      for (const Ints& range : {Ints{0, 1}, {1, 2}, {rows - 5, 3}, {0, rows}}) {
+        IndexScores part(make, scoring.rows(range[0], range[1]), expected.width());
+        if (range[1] == rows) {
+          const Tensor aligned = part.query;
+          part.query = Tensor(aligned.type, aligned.shape, {}, 1);
+          std::ranges::copy(aligned.bytes(), part.query.at(0));
+        }
+        require_same_bytes(text("from row ", range[0], ", scores"), run(device, part)[part.scores],
+                           expected.slice(0, range[0], range[1]));
+      }
     }
   }
 }
@@ -146,7 +197,10 @@ TIER_TEST(IndexScores, MxScalesMayLieFarApart) {
           scoring.query_scales.row(h)[g] -= offset[g];
         }
       }
-      expect_right(device, IndexScores(make, scoring));
+      IndexScores c(make, scoring);
+      expect_right(device, c);
+      c.no_relu = true;
+      expect_right(device, c);
     }
   }
 }
@@ -174,6 +228,41 @@ TIER_TEST(IndexSelect, EveryKindOfKeys) {
         scoring_of(make, keys, {.contexts = {400, 90}, .rows_each = {3, 2}, .heads = 32});
     expect_right(device, IndexSelect(make, scoring, 64), {.workspace = Options::kMinimum});
   }
+}
+
+// The short request's blocks are all candidates, so its rows share their reads.
+TIER_TEST(IndexSelect, EveryKindOfKeysAmongCandidates) {
+  Maker make;
+  for (const Keys& keys : kEveryKind) {
+    const int64_t context = device.sized(500, 900, 9000);
+    const Scoring scoring = scoring_of(make, keys,
+                                       {.contexts = {context, 90},
+                                        .rows_each = {3, 4},
+                                        .heads = 32,
+                                        .page_size = make.pick({0, 64, 20})});
+    IndexSelect c(make, scoring, 64);
+    c.values = make.blank(kF32, c.indices.shape);
+    c.block_size = make.pick({8, 8, 3});
+    c.draw_candidates(make, 7, context, context / 16);
+    for (int64_t r = 4; r < 7; ++r)
+      c.candidates[r].slice(0, 0, 30).assign_integers(sequence(0, 30));
+    expect_right(device, c);
+  }
+}
+
+TIER_TEST(IndexSelect, ItsWorkspaceAndItsReadsFollowTheCandidates) {
+  Maker make;
+  IndexSelect c(make, Scoring(make, {.contexts = {256}, .heads = 4, .spare_width = 1 << 20}), 4);
+  c.row_lens = ints({1 << 20});
+  c.block_size = 8;
+  c.candidates = ints({1, 2}, {30, 2});
+  Placed placed(device, c);
+  int64_t preferred = 0;
+  require_ok(placed.call.workspace(device.context(), placed.call.args.data(), nullptr, &preferred));
+  if (preferred > 1 << 16) fail("16 candidate keys ask for ", preferred, " bytes");
+  // Every page from the fifth on lies past the cache.
+  const Outcome outcome = placed.finish();
+  if (outcome.faults.any()) fail("keys outside the candidates gave ", outcome.faults.description());
 }
 
 TIER_TEST(IndexScores, FormatsThatDoNotGoTogetherAreRefused) {

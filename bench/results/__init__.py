@@ -12,6 +12,13 @@ from pathlib import Path
 from ..cases import Case, listed, parse
 
 
+def cpu_products(processor: str, tier: str) -> str:
+    """What a CPU multiplies: "amx" tiles, "pairs" of bf16 on AMD's AVX-512, or "fp32"."""
+    if tier == "amx":
+        return "amx"
+    return "pairs" if tier == "avx512" and "AMD" in processor else "fp32"
+
+
 @dataclass
 class Run:
     """One device at one tier and thread count."""
@@ -58,7 +65,8 @@ class Run:
             return case.target("must_us"), case.target("goal_us")
         if not self.has_targets:
             return None, None
-        prefix = "amx_" if self.tier == "amx" else ""
+        products = cpu_products(self.processor, self.tier)
+        prefix = f"{products}_" if f"{products}_must" in case.targets else ""
         return case.target(f"{prefix}must"), case.target(f"{prefix}goal")
 
     def relative_time(self, case: Case) -> float | None:

@@ -8,9 +8,10 @@ from torch import Tensor
 import indexattn
 
 from ..cases import Case
-from ..data import INDEX_DIM, INDEX_ROW_BYTES, Arguments, Batch, Data
+from ..data import INDEX_DIM, Arguments, Batch, Data
 
 _NONZERO_SHARE = 0.005
+_BLOCK_SIZE = 8
 
 
 def _scores(case: Case, data: Data) -> Tensor:
@@ -36,17 +37,47 @@ def topk(case: Case, data: Data) -> list[Arguments]:
     return [{"scores": _scores(case, data), **picks, **Batch(case).paged_rows(data)}]
 
 
-def _scoring(case: Case, data: Data, other_bytes: int = 0, **outputs: Any) -> list[Arguments]:
-    batch = Batch(case)
-    codes, weights = indexattn.index_query(
-        data.normal(case.rows, case.index_heads, INDEX_DIM),
-        head_weights=data.normal(case.rows, case.index_heads),
-        weight_scale=(case.index_heads * INDEX_DIM) ** -0.5,
-    )
-    shared = {"query": codes, "weights": weights, **batch.paged_rows(data), **outputs}
-    copies = data.copies(batch.lens.sum() * INDEX_ROW_BYTES + other_bytes)
-    caches = data.index_caches(copies, batch.pages, case.page)
+def index_kind(case: Case) -> str:
+    """The keys' format or dtype. In a layer, such tags are of the KV cache."""
+    kinds = ("mxfp4", "mxfp8", "bf16", "fp32") if case.operator.startswith("index_s") else ()
+    return next((kind for kind in kinds if kind in case.tags), "fp8")
+
+
+def _index_query(case: Case, data: Data) -> Arguments:
+    kind = index_kind(case)
+    dtype = torch.float32 if kind == "fp32" else torch.bfloat16
+    query = data.normal(case.rows, case.index_heads, INDEX_DIM, dtype=dtype)
+    names = {"codes": "query", "weights": "weights"}
+    shared: Arguments = {}
+    if kind in ("bf16", "fp32"):
+        names = {"out": "query", "weights": "weights"}
+    elif kind != "fp8":
+        names["query_scales"], shared["index_format"] = "query_scales", kind
+    arguments: Arguments = {
+        "head_weights": data.normal(case.rows, case.index_heads),
+        "weight_scale": (case.index_heads * INDEX_DIM) ** -0.5,
+        "outputs": list(names),
+        **shared,
+    }
+    made = indexattn.index_query(query, **arguments)
+    return {**dict(zip(names.values(), made, strict=True)), **shared}
+
+
+def _scoring(case: Case, data: Data, other_bytes: int = 0, **more: Any) -> list[Arguments]:
+    batch, kind = Batch(case), index_kind(case)
+    shared = {**_index_query(case, data), **batch.paged_rows(data), **more}
+    shared["full_precision"] = "full_precision" in case.tags
+    copies = data.copies(batch.lens.sum() * data.index_row_bytes(kind) + other_bytes)
+    caches = data.index_caches(copies, batch.pages, case.page, kind)
     return [{**shared, "cache": cache} for cache in caches]
+
+
+def _candidates(case: Case, data: Data) -> Arguments:
+    """Each row's own, as DeepSeek-V4.1's later layers have them."""
+    if not case.candidates:
+        return {}
+    draws = data.normal(case.rows, case.context // _BLOCK_SIZE, dtype=torch.float32)
+    return {"candidates": draws.topk(case.candidates).indices.int(), "block_size": _BLOCK_SIZE}
 
 
 def index_scores(case: Case, data: Data) -> list[Arguments]:
@@ -54,4 +85,5 @@ def index_scores(case: Case, data: Data) -> list[Arguments]:
 
 
 def index_select(case: Case, data: Data, other_bytes: int = 0) -> list[Arguments]:
-    return _scoring(case, data, other_bytes, k=case.k, slots=data.empty(case.rows, case.k))
+    picks = {"k": case.k, "slots": data.empty(case.rows, case.k), **_candidates(case, data)}
+    return _scoring(case, data, other_bytes, **picks)

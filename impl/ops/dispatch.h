@@ -11,6 +11,11 @@ namespace ixa {
 
 inline constexpr const char* kNoKernel = "none";
 
+namespace cpu::avx512_bf16 {
+// Whether the avx512 tier should multiply pairs of bf16 on this processor. It needs AVX-512.
+bool is_fast();
+}  // namespace cpu::avx512_bf16
+
 // A CPU kernel is named for the tier that it was built for.
 template <typename Params>
 const char* cpu_kernel_name(const Device& device) {
@@ -25,6 +30,7 @@ const char* cpu_kernel_name(const Device& device) {
   namespace cpu::portable::op { void run(const Call& call, const Params& p); }               \
   namespace cpu::avx2::op { void run(const Call& call, const Params& p); }                   \
   namespace cpu::avx512::op { void run(const Call& call, const Params& p); }                 \
+  namespace cpu::avx512_bf16::op { void run(const Call& call, const Params& p); }            \
   namespace cpu::amx::op { void run(const Call& call, const Params& p); }                    \
   namespace cuda::op {                                                                       \
   KernelTable<Params> kernels();                                                             \
@@ -43,9 +49,11 @@ const char* cpu_kernel_name(const Device& device) {
   inline void run(const Call& call, const Params& p) {                                       \
     if (p.empty()) return;                                                                   \
     IXA_ON_CUDA(if (call.device.is_cuda()) return choose(cuda::op::kernels(), call, p).launch(call, p);) \
-    IXA_ON_X86(op, Params, kAmx, amx)                                                        \
-    IXA_ON_X86(op, Params, kAvx512, avx512)                                                  \
-    IXA_ON_X86(op, Params, kAvx2, avx2)                                                      \
+    IXA_ON_X86(op, Params, kAmx, amx, call.device.tier >= Tier::kAmx)                        \
+    IXA_ON_X86(op, Params, kAmx, avx512_bf16,                                                \
+               call.device.tier >= Tier::kAvx512 && cpu::avx512_bf16::is_fast())             \
+    IXA_ON_X86(op, Params, kAvx512, avx512, call.device.tier >= Tier::kAvx512)               \
+    IXA_ON_X86(op, Params, kAvx2, avx2, call.device.tier >= Tier::kAvx2)                     \
     cpu::portable::op::run(call, p);                                                         \
   }
 // clang-format on
@@ -57,10 +65,10 @@ const char* cpu_kernel_name(const Device& device) {
 #endif
 
 #ifdef __x86_64__
-#define IXA_ON_X86(op, Params, kTier, name)                                  \
-  if constexpr (Params::kTopCpuTier >= Tier::kTier) {                        \
-    if (call.device.tier >= Tier::kTier) return cpu::name::op::run(call, p); \
+#define IXA_ON_X86(op, Params, kTier, name, usable)   \
+  if constexpr (Params::kTopCpuTier >= Tier::kTier) { \
+    if (usable) return cpu::name::op::run(call, p);   \
   }
 #else
-#define IXA_ON_X86(op, Params, kTier, name)
+#define IXA_ON_X86(op, Params, kTier, name, usable)
 #endif

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 namespace ixa_test {
 namespace {
@@ -156,6 +157,28 @@ bool note_bad_pages(const Scoring& c, int64_t row, const Span& span, ixa_operato
     masked = masked || page < 0 || page >= pages;
   }
   return masked;
+}
+
+// index_select scores only the candidates, and only if it has to rank them.
+void note_needed_pages(const IndexSelect& c, int64_t row, const Span& span, Faults& faults) {
+  constexpr ixa_operator kOp = IXA_OPERATOR_INDEX_SELECT;
+  const auto is_ranked = [&](int64_t count) {
+    return count > c.k || c.values || c.drop_neg_inf || c.blocks;
+  };
+  if (!c.candidates) {
+    if (is_ranked(span.length)) note_bad_pages(c, row, span, kOp, faults);
+    return;
+  }
+  const Ints entries = c.candidates[row].integers();
+  const std::set<int64_t> listed(entries.begin(), entries.end());
+  int64_t count = 0;
+  bool is_past_cache = false;
+  for (int64_t j = 0; c.cache && j < span.length; ++j) {
+    if (!listed.contains(j / c.block_size)) continue;
+    ++count;
+    is_past_cache |= c.page_table.integer(span.request, j / c.page_size()) >= c.cache.shape[0];
+  }
+  if (is_past_cache && is_ranked(count)) faults.add(kOp, IXA_FAULT_KIND_PAGE, row);
 }
 
 // Returns what is wrong with a row's scores, or nothing. Unless `every` is set, a finite score is
@@ -421,8 +444,7 @@ Faults IndexSelect::verify(const Outcome& outcome) const {
   std::vector<Span> spans(query.shape[0]);
   for (int64_t r = 0; r < length(spans); ++r) {
     spans[r] = span(r, extent(), longest, kOp, faults);
-    const bool scored = spans[r].length > k || values || drop_neg_inf || blocks;
-    if (scored) note_bad_pages(*this, r, spans[r], kOp, faults);
+    note_needed_pages(*this, r, spans[r], faults);
     spans[r].start = 0;
   }
   Maker compact;

@@ -2,7 +2,7 @@
 // AMX. Like the processor, they stop the program if a thread uses tiles that it has not configured.
 #pragma once
 
-#include "impl/cpu/simd/convert.h"
+#include "tests/emulation/bf16_instructions.h"
 
 namespace ixa::cpu::amx {
 
@@ -16,10 +16,6 @@ inline thread_local TileRegisters tile_registers;
 inline Floats* rows_of_tile(int tile) {
   if (!tile_registers.configured) __builtin_trap();
   return tile_registers.tiles[tile];
-}
-
-inline Floats without_subnormals(Floats x) {
-  return magnitudes(x) < 1 << 23 ? bits_as<Floats>(bits_as<Ints>(x) & INT32_MIN) : x;
 }
 
 inline bool obtain_tiles() { return true; }
@@ -43,9 +39,6 @@ void store_tile(void* to, int64_t stride) {
 
 // The first and the second numbers of the pairs are summed apart, as in Intel's pseudocode.
 inline void multiply_tiles(Floats* sums, const Floats* left, const Floats* right) {
-  const auto half = [](Floats pairs, int which) {
-    return without_subnormals(bits_as<Floats>(bits_as<Words>(pairs) >> (16 * which) << 16));
-  };
   Floats columns[kLanes][2];
   for (int d = 0; d < kLanes; ++d) {
     for (int which = 0; which < 2; ++which) columns[d][which] = half(right[d], which);
@@ -65,13 +58,6 @@ inline void multiply_tiles(Floats* sums, const Floats* left, const Floats* right
 template <int kSums, int kLeft, int kRight>
 void multiply_tiles() {
   multiply_tiles(rows_of_tile(kSums), rows_of_tile(kLeft), rows_of_tile(kRight));
-}
-
-inline Floats narrow_to_pairs(Floats first, Floats second) {
-  Floats pairs;
-  store_floats<DType::kBF16>(bytes_of(&pairs), without_subnormals(first));
-  store_floats<DType::kBF16>(bytes_of(&pairs) + 2 * kLanes, without_subnormals(second));
-  return pairs;
 }
 
 }  // namespace ixa::cpu::amx

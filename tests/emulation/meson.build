@@ -1,14 +1,27 @@
-# The suite again, on a copy of the library whose AMX tier needs only AVX-512.
+# The suite again, on a copy of the library whose products of pairs need only AVX-512. Its avx512
+# tier takes them, as on AMD's processors.
+emulated_objects = []
+foreach tier : [['avx512_bf16', bf16_sources], ['amx', amx_tier_sources]]
+  emulated_objects += static_library(
+    'emulated_' + tier[0],
+    tier[1],
+    cpp_args: [
+      '-DIXA_TIER=' + tier[0],
+      '-DIXA_AMX_EMULATION="tests/emulation/amx_instructions.h"',
+      '-DIXA_BF16_EMULATION="tests/emulation/bf16_instructions.h"',
+    ]
+    + cpu_kernel_flags
+    + avx512_flags,
+    include_directories: root_include,
+    gnu_symbol_visibility: 'inlineshidden',
+    build_by_default: false,
+  ).extract_all_objects(recursive: false)
+endforeach
+
 emulated_amx_lib = shared_library(
   'indexattn_emulated_amx',
-  amx_tier_sources,
-  objects: [indexattn_lib.extract_all_objects(recursive: false), kernel_objects],
-  cpp_args: ['-DIXA_TIER=amx', '-DIXA_AMX_EMULATION="tests/emulation/amx_instructions.h"']
-  + cpu_kernel_flags
-  + avx512_flags,
-  include_directories: root_include,
+  objects: [indexattn_lib.extract_all_objects(recursive: false), kernel_objects, emulated_objects],
   dependencies: [cpu_deps, cuda_deps],
-  gnu_symbol_visibility: 'inlineshidden',
   link_language: 'cpp',
 )
 
@@ -23,10 +36,12 @@ emulated_amx_tests = executable(
   link_language: 'cpp',
 )
 
-test(
-  'emulated_amx',
-  emulated_amx_tests,
-  args: ['--gtest_brief=1', '--gtest_filter=*Attention*/amx:IndexS*/amx:Layer*/amx'],
-  protocol: 'gtest',
-  timeout: 1800,
-)
+foreach tier : ['avx512', 'amx']
+  test(
+    'emulated_' + tier,
+    emulated_amx_tests,
+    args: ['--gtest_brief=1', '--gtest_filter=*Attention*/@0@:IndexS*/@0@:Layer*/@0@'.format(tier)],
+    protocol: 'gtest',
+    timeout: 1800,
+  )
+endforeach

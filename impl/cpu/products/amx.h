@@ -1,4 +1,4 @@
-// The instructions that the AMX tier adds to AVX-512. Every tile is 16 rows of 16 words.
+// The instructions that the AMX tier adds to bf16.h. Every tile is 16 rows of 16 words.
 #pragma once
 
 #include "impl/cpu/simd/vector.h"
@@ -64,11 +64,6 @@ IXA_INLINE void store_tile(void* to, int64_t stride) {
 template <int kSums, int kLeft, int kRight>
 IXA_INLINE void multiply_tiles() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(kSums), "i"(kLeft), "i"(kRight));
-}
-
-// The numbers of `first`, then of `second`, as bf16. Subnormals become 0.
-IXA_INLINE Floats narrow_to_pairs(Floats first, Floats second) {
-  return bits_as<Floats>(_mm512_cvtne2ps_pbh(second, first));
 }
 
 }  // namespace ixa::cpu::amx

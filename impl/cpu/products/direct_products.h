@@ -6,7 +6,7 @@
 
 namespace ixa::cpu::IXA_TIER {
 
-// They take fp32 queries and weights, which the AMX tier does not keep.
+// They take fp32 queries and weights, which the products of pairs do not keep.
 inline constexpr bool kHasDirectProducts = kOperandType == DType::kF32;
 // Both compute rows in multiples of this, reading the tile again for each.
 inline constexpr int kDirectRows = 4;

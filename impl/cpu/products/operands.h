@@ -4,13 +4,13 @@
 #include "impl/cpu/products/products.h"
 #include "impl/cpu/simd/convert.h"
 
-#if IXA_TIER_HAS(amx)
-#include "impl/cpu/products/amx.h"
+#if IXA_TIER_HAS(avx512_bf16)
+#include "impl/cpu/products/bf16.h"
 #endif
 
 namespace ixa::cpu::IXA_TIER {
 
-#if IXA_TIER_HAS(amx)
+#if IXA_TIER_HAS(avx512_bf16)
 
 using Pairs = uint16_t __attribute__((vector_size(kVectorBytes)));
 
@@ -34,6 +34,11 @@ IXA_INLINE Floats load_operands(const std::byte* at) {
 }
 
 IXA_INLINE Floats to_operands(const Floats (&x)[kPerWord]) { return narrow_to_pairs(x[0], x[1]); }
+
+// sums + word . words in each lane.
+IXA_INLINE Floats add_products(const float* word, Floats words, Floats sums) {
+  return add_pair_products(words, bits_as<Floats>(splat(load<int32_t>(bytes_of(word)))), sums);
+}
 
 // From a vector of each of kPerWord rows to words that hold the same dim of them all.
 template <int... kLane>
@@ -62,6 +67,9 @@ IXA_INLINE Floats load_operands(const std::byte* at) {
 }
 
 IXA_INLINE Floats to_operands(const Floats (&x)[kPerWord]) { return x[0]; }
+IXA_INLINE Floats add_products(const float* word, Floats words, Floats sums) {
+  return multiply_add(splat(*word), words, sums);
+}
 IXA_INLINE void interleave(Floats (&)[kPerWord]) {}
 
 template <typename Body>

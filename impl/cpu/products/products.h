@@ -1,8 +1,8 @@
 // The matrix products of scoring and attention, with fp32 sums.
 //
 // Queries are always rows, and keys (or a value's dims) are columns, so any number of heads fills
-// the vectors. Operands are stored as 32-bit words: one fp32, or on AMX two bf16 that are
-// neighbours along the summed dimension. That dimension is the depth, and counts words.
+// the vectors. Operands are stored as 32-bit words: one fp32, or with AVX512-BF16 two bf16 that
+// are neighbours along the summed dimension. That dimension is the depth, and counts words.
 //
 // An element's arithmetic does not depend on the other rows or columns of its product.
 #pragma once
@@ -19,13 +19,13 @@ inline constexpr int kRegisterColumns = 4 * kLanes;
 inline constexpr int kRegisterColumns = 2 * kLanes;
 #endif
 
+inline constexpr DType kOperandType = IXA_TIER_HAS(avx512_bf16) ? DType::kBF16 : DType::kF32;
+
 #if IXA_TIER_HAS(amx)
-inline constexpr DType kOperandType = DType::kBF16;
 inline constexpr int kPanel = 32;      // The columns that one register block spans.
 inline constexpr int kRowStep = 16;    // A product reads and writes rows in multiples of this.
 inline constexpr int kBlockRows = 32;  // The rows to multiply at once, so that results stay in L1.
 #else
-inline constexpr DType kOperandType = DType::kF32;
 inline constexpr int kPanel = kRegisterColumns;
 inline constexpr int kRowStep = 1;
 inline constexpr int kBlockRows = 48;
@@ -38,14 +38,15 @@ inline constexpr int kLineWords = kCacheLine / 4;
 // The depth of a row of `dim` numbers, which zeros pad to whole vectors.
 IXA_INLINE constexpr int depth_of(int dim) { return ceil_div(dim, kPerVector) * kLanes; }
 
-// AMX rounds nothing that the caller stored: other formats go to the AVX-512 tier.
+// Products of pairs round nothing that the caller stored: other formats go to those of fp32.
 IXA_INLINE bool is_exact_in_bf16(DType dtype) {
   return dtype == DType::kBF16 || dtype == DType::kFp8;
 }
 
 // A rough cost of packing one column of `dim` numbers and multiplying `rows` rows with it.
 IXA_INLINE double cycles_per_column(int64_t rows, int dim) {
-  return (10.0 * kPerWord * kPerWord + rows) * dim / (2 * kPerVector * kPerWord * kPerWord);
+  constexpr int kTileGain = IXA_TIER_HAS(amx) ? 4 : 1;
+  return (10.0 * kTileGain + rows) * dim / (2 * kPerVector * kTileGain);
 }
 
 struct Range {

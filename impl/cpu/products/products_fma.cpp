@@ -40,6 +40,10 @@ int next_block_rows(int left) {
 
 }  // namespace
 
+#if IXA_TIER_HAS(avx512_bf16)
+bool is_fast() { return has_fast_pair_products(); }
+#endif
+
 void multiply(const Product& product, Prefetcher& ahead) {
   const auto& [left, right, out, rows, depth, columns, accumulate] = product;
   for (int column = columns.begin; column < columns.end; column += kPanel) {

@@ -1,8 +1,7 @@
 // The sums of a few rows of a product, held in vector registers.
 #pragma once
 
-#include "impl/cpu/products/products.h"
-#include "impl/cpu/simd/vector.h"
+#include "impl/cpu/products/operands.h"
 
 namespace ixa::cpu::IXA_TIER {
 
@@ -17,10 +16,9 @@ class RegisterBlock {
     for (int v = 0; v < kVectors; ++v) columns[v] = right(v);
     IXA_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Floats factor = splat(left.row(r)[d]);
       IXA_UNROLL
       for (int v = 0; v < kVectors; ++v)
-        sums_[r][v] = multiply_add(factor, columns[v], sums_[r][v]);
+        sums_[r][v] = add_products(left.row(r) + d, columns[v], sums_[r][v]);
     }
   }
 

@@ -7,8 +7,8 @@
 namespace ixa::cpu::IXA_TIER {
 
 // Bit j stands for key j of a tile. A longer tile spreads the cost of loading and storing the
-// weighted sums, which matters on AMX; a shorter one keeps fp32 operands in cache.
-#if IXA_TIER_HAS(amx)
+// weighted sums, which matters with pairs; a shorter one keeps fp32 operands in cache.
+#if IXA_TIER_HAS(avx512_bf16)
 using KeyMask = __uint128_t;
 #else
 using KeyMask = uint64_t;

@@ -9,7 +9,8 @@
 #define IXA_LEVEL_portable 1
 #define IXA_LEVEL_avx2 2
 #define IXA_LEVEL_avx512 3
-#define IXA_LEVEL_amx 4
+#define IXA_LEVEL_avx512_bf16 4  // The avx512 tier's products of pairs, where those are faster.
+#define IXA_LEVEL_amx 5
 #define IXA_PASTE_LEVEL(tier) IXA_LEVEL_##tier
 #define IXA_LEVEL(tier) IXA_PASTE_LEVEL(tier)
 #define IXA_TIER_HAS(tier) (IXA_LEVEL(IXA_TIER) >= IXA_LEVEL(tier))

@@ -9,6 +9,11 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <typename T>
+__device__ __forceinline__ T* shared_pointer(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // The offset of a 16-byte chunk among rows of 128 bytes, spread so that neither a row nor one chunk
 // of 8 rows meets a bank twice. From a 1024-byte boundary this is wgmma's 128-byte swizzle.
 __device__ __forceinline__ constexpr int swizzled(int row, int chunk) {
@@ -27,6 +32,13 @@ __device__ __forceinline__ void copy4_async(uint32_t to, const void* from) {
 }
 
 // Unless `present`, it writes zeros and does not read.
+__device__ __forceinline__ void copy4_async(uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(present ? 4 : 0)
+               : "memory");
+}
+
+// Likewise.
 __device__ __forceinline__ void copy8_async(uint32_t to, const void* from, bool present) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from),
                "r"(present ? 8 : 0)

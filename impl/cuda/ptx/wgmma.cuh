@@ -127,6 +127,31 @@ IXA_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133, 134)
 // The same for fp8, over 32 of K. The hardware keeps about 14 bits of the sum.
 IXA_DEFINE_WGMMA_FP8(64, 32, 32, 33, 34)
 IXA_DEFINE_WGMMA_FP8(128, 64, 64, 65, 66)
+
+enum class Fp8 { kE4m3, kE5m2 };
+
+#define IXA_WGMMA_FP8_REGISTERS(shape, count, o0, o1, o2, o3, o4, o5)                              \
+  asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %" #o5 ", 0;\n"                             \
+               "wgmma.mma_async.sync.aligned." shape " {" IXA_R##count "}, {%" #o0 ", %" #o1       \
+               ", %" #o2 ", %" #o3 "}, %" #o4 ", keep, 1, 1;\n}"                                   \
+               : IXA_D##count(0)                                                                   \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor),                    \
+                 "r"(int{accumulate}))
+#define IXA_DEFINE_WGMMA_FP8_REGISTERS(n, count, o0, o1, o2, o3, o4, o5)                           \
+  template <Fp8 kType>                                                                             \
+  __device__ __forceinline__ void wgmma_fp8(float (&d)[count], const uint32_t (&a)[4],             \
+                                            SharedOperand b, bool accumulate) {                    \
+    if constexpr (kType == Fp8::kE4m3) {                                                           \
+      IXA_WGMMA_FP8_REGISTERS("m64n" #n "k32.f32.e4m3.e4m3", count, o0, o1, o2, o3, o4, o5);       \
+    } else {                                                                                       \
+      IXA_WGMMA_FP8_REGISTERS("m64n" #n "k32.f32.e5m2.e5m2", count, o0, o1, o2, o3, o4, o5);       \
+    }                                                                                              \
+  }
+
+// Each word of `a` holds four codes where mma.cuh has a pair.
+IXA_DEFINE_WGMMA_FP8_REGISTERS(32, 16, 16, 17, 18, 19, 20, 21)
+IXA_DEFINE_WGMMA_FP8_REGISTERS(64, 32, 32, 33, 34, 35, 36, 37)
+IXA_DEFINE_WGMMA_FP8_REGISTERS(128, 64, 64, 65, 66, 67, 68, 69)
 // clang-format on
 
 }  // namespace ixa::cuda

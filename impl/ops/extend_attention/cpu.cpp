@@ -176,7 +176,7 @@ void merge_head(const ExtendAttentionParams& p, const RequestPlan& plan, const P
 }  // namespace
 
 void run(const Call& call, const ExtendAttentionParams& p) {
-#if IXA_TIER_HAS(amx)
+#if IXA_TIER_HAS(avx512_bf16)
   if (!is_exact_in_bf16(p.query.dtype) || is_all_direct(p))
     return avx512::extend_attention::run(call, p);
 #endif

@@ -1,10 +1,15 @@
 // A task scores a group of adjacent rows of one request against a stretch of its keys. Each tile of
-// keys is widened and transposed once for the group; then, row by row, the heads are multiplied
+// keys is decoded and transposed once for the group; then, row by row, the heads are multiplied
 // with it, and ReLU and the weighted sum run down the columns.
 #include "impl/cpu/products/products.h"
 #include "impl/cpu/runtime/threads.h"
 #include "impl/cpu/simd/convert.h"
 #include "impl/ops/index_scores/params.h"
+
+#define IXA_HAS_FP4_PRODUCTS (IXA_TIER_HAS(avx512) && !IXA_TIER_HAS(avx512_bf16))
+#if IXA_HAS_FP4_PRODUCTS
+#include "impl/cpu/products/fp4_products.h"
+#endif
 
 namespace ixa::cpu::IXA_TIER::index_scores {
 namespace {
@@ -22,7 +27,8 @@ constexpr int64_t kMinTaskKeys = 1024;
 struct Group {
   int64_t first_row = 0;
   int rows = 0;
-  RowSpan span;  // Of the longest row.
+  RowSpan span;            // Of the longest row.
+  bool is_listed = false;  // Its one row's columns are candidates, rather than positions.
   int64_t first_task = 0;
 };
 
@@ -33,14 +39,15 @@ struct KeyTile {
   int first_fault;  // The first key on a page past the cache, or kTileKeys.
 };
 
-void find_paged_keys(const IndexScoresParams& p, int64_t request, int64_t first, int count,
+// Keys `in_tile` of the tile are a row's positions from `first`.
+void find_paged_keys(const IndexScoresParams& p, int64_t request, int64_t first, Range in_tile,
                      KeyTile& tile, Prefetcher& ahead) {
-  const IndexCache cache = p.cache;
+  const IndexCache& cache = p.cache;
   const IntVector pages = p.page_table.row(request);
-  for (int j = 0, end = 0; j < count; j = end) {
-    const int64_t page = pages[cache.page_size.quotient(first + j)];
-    const int64_t offset = cache.page_size.remainder(first + j);
-    end = static_cast<int>(smaller<int64_t>(count, j + cache.page_size.value - offset));
+  for (int j = in_tile.begin, end = 0; j < in_tile.end; first += end - j, j = end) {
+    const int64_t page = pages[cache.page_size.quotient(first)];
+    const int64_t offset = cache.page_size.remainder(first);
+    end = static_cast<int>(smaller<int64_t>(in_tile.end, j + cache.page_size.value - offset));
     if (page < 0 || page >= cache.pages) {
       tile.masked |= ~uint64_t{0} >> (kTileKeys - (end - j)) << j;
       if (page >= 0) tile.first_fault = smaller(tile.first_fault, j);
@@ -57,27 +64,40 @@ void find_paged_keys(const IndexScoresParams& p, int64_t request, int64_t first,
   }
 }
 
-void find_flat_keys(const IndexScoresParams& p, int64_t first, int count, KeyTile& tile,
+void find_flat_keys(const IndexScoresParams& p, int64_t first, Range in_tile, KeyTile& tile,
                     Prefetcher& ahead) {
-  for (int j = 0; j < count; ++j) {
-    tile.keys[j] = p.keys.row(first + j);
-    if (p.key_scales) tile.scales[j] = p.key_scales.row(first + j);
+  for (int j = in_tile.begin; j < in_tile.end; ++j, ++first) {
+    tile.keys[j] = p.keys.row(first);
+    if (p.key_scales) tile.scales[j] = p.key_scales.row(first);
   }
   const int row_bytes = p.key_format.code_bytes();
-  const int run = p.keys.stride[0] == row_bytes ? count : 1;
-  for (int j = 0; j < count; j += run) ahead.add(tile.keys[j], run * row_bytes);
+  const int run = p.keys.stride[0] == row_bytes ? in_tile.size() : 1;
+  for (int j = in_tile.begin; j < in_tile.end; j += run) ahead.add(tile.keys[j], run * row_bytes);
 }
 
-// The tile from position `first`, with no key from `end` on.
-void find_keys(const IndexScoresParams& p, const RowSpan& span, int first, int end, KeyTile& tile,
+// The tile from column `first`, with no key from `end` on.
+void find_keys(const IndexScoresParams& p, const Group& group, int first, int end, KeyTile& tile,
                Prefetcher& ahead) {
   for (int j = 0; j < kTileKeys; ++j) tile.keys[j] = tile.scales[j] = kZeroRow;
   tile.masked = 0;
   tile.first_fault = kTileKeys;
   ahead.finish();
   const int count = smaller(kTileKeys, end - first);
-  if (p.cache) return find_paged_keys(p, span.request, first, count, tile, ahead);
-  find_flat_keys(p, span.start + first, count, tile, ahead);
+  for (Range run; run.end < count;) {
+    run = {run.end, count};
+    int position = first + run.begin;
+    if (group.is_listed) {
+      const Divisor& block_size = p.candidates.block_size;
+      const int64_t left = block_size.value - block_size.remainder(position);
+      run.end = static_cast<int>(smaller<int64_t>(count, run.begin + left));
+      position = p.candidates.position(group.first_row, position);
+    }
+    if (p.cache) {
+      find_paged_keys(p, group.span.request, position, run, tile, ahead);
+    } else {
+      find_flat_keys(p, group.span.start + position, run, tile, ahead);
+    }
+  }
 }
 
 // sums[j] += weights[h] * max(floor, products[h][j]) over h.
@@ -96,6 +116,64 @@ void add_heads(const Matrix products, const float* weights, int heads, Floats fl
   }
 }
 
+// Products in the tier's own operands, with the members of Fp4Products.
+class FloatProducts {
+ public:
+  FloatProducts(const Format& query_format, const Format& key_format, int rows)
+      : query_format_(query_format),
+        key_format_(key_format),
+        depth_(depth_of(key_format.dims())),
+        queries_(rows, depth_),
+        keys_(depth_, kTileKeys),
+        decoded_(is_mx(key_format) ? kLanes : 0, depth_ + kLanes) {}
+
+  void set_query(int row, StoredRow query) {
+    float* to = queries_.row(row);
+    if (is_mx(query_format_)) return dequantise_row(query, query_format_, bytes_of(to));
+    pack_query(query.data, query_format_.dtype(), query_format_.dims(), to);
+  }
+
+  void set_keys(const std::byte* const* codes, const std::byte* const* scales, Prefetcher& ahead) {
+    for (int first = 0; first < kTileKeys; first += kLanes) {
+      if (is_mx(key_format_)) {
+        pack_decoded(codes + first, scales + first, first, ahead);
+      } else {
+        pack_keys(codes + first, key_format_.dtype(), key_format_.dims(), keys_, first, ahead);
+      }
+    }
+  }
+
+  void multiply(int first, int rows, const Matrix& out, Prefetcher& ahead) const {
+    IXA_TIER::multiply({queries_.from(first), keys_, out, rows, {0, depth_}, {0, kTileKeys}},
+                       ahead);
+  }
+
+ private:
+  static bool is_mx(const Format& format) {
+    return format.code == Code::kFp4 || format.scale == Scale::kE8m0;
+  }
+
+  void pack_decoded(const std::byte* const* codes, const std::byte* const* scales, int first,
+                    Prefetcher& ahead) {
+    const std::byte* rows[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      std::byte* row = bytes_of(decoded_.row(i));
+      if (codes[i] != kZeroRow) dequantise_row({codes[i], scales[i]}, key_format_, row);
+      rows[i] = codes[i] != kZeroRow ? row : kZeroRow;
+    }
+    pack_keys(rows, kOperandType, key_format_.dims(), keys_, first, ahead);
+  }
+
+  const Format& query_format_;
+  const Format& key_format_;
+  int depth_;
+  [[maybe_unused]] ProductUnit unit_;
+  ScratchMatrix queries_;
+  ScratchPanels keys_;
+  ScratchMatrix decoded_;  // A few mx keys, on their way to keys_.
+};
+
+template <typename Products>
 class GroupScorer {
  public:
   GroupScorer(const IndexScoresParams& p, const Group& group, const Faults& faults)
@@ -104,31 +182,24 @@ class GroupScorer {
         faults_(faults),
         head_rows_(round_up(p.heads, kRowStep)),
         weights_(group.rows * p.heads),
-        queries_(group.rows * head_rows_, depth_of(p.dim)),
-        keys_(depth_of(p.dim), kTileKeys),
-        products_(kBlockRows, kTileKeys),
-        decoded_(p.is_mx() ? kLanes : 0, depth_of(p.dim) + kLanes) {
+        products_(p.query_format, p.key_format, group.rows * head_rows_),
+        block_(kBlockRows, kTileKeys) {
     for (int r = 0; r < group.rows; ++r) {
       const int64_t row = group.first_row + r;
       lengths_[r] = p.spans.at(row, Faults{}).length;
       for (int head = 0; head < p.heads; ++head) {
         weights_[r * p.heads + head] = p.weights.row(row)[head];
-        float* packed = queries_.row(r * head_rows_ + head);
-        if (p.is_mx()) {
-          dequantise_row(p.head(row, head), p.query_format, bytes_of(packed));
-        } else {
-          pack_query(p.query.row(row, head), p.query.dtype, p.dim, packed);
-        }
+        products_.set_query(r * head_rows_ + head, p.head(row, head));
       }
     }
   }
 
-  void score(Range positions) {
+  void score(Range columns) {
     KeyTile tiles[2];
-    find_keys(p_, group_.span, positions.begin, positions.end, tiles[0], ahead_);
-    for (int first = positions.begin, t = 0; first < positions.end; first += kTileKeys, t ^= 1) {
-      if (first + kTileKeys < positions.end) {
-        find_keys(p_, group_.span, first + kTileKeys, positions.end, tiles[t ^ 1], ahead_);
+    find_keys(p_, group_, columns.begin, columns.end, tiles[0], ahead_);
+    for (int first = columns.begin, t = 0; first < columns.end; first += kTileKeys, t ^= 1) {
+      if (first + kTileKeys < columns.end) {
+        find_keys(p_, group_, first + kTileKeys, columns.end, tiles[t ^ 1], ahead_);
       }
       pack(tiles[t]);
       for (int r = 0; r < group_.rows; ++r) {
@@ -139,27 +210,10 @@ class GroupScorer {
 
  private:
   void pack(const KeyTile& tile) {
-    for (int j = 0; j < kTileKeys; j += kLanes) {
-      if (p_.is_mx()) {
-        pack_decoded(tile, j);
-      } else {
-        pack_keys(tile.keys + j, p_.key_format.dtype(), p_.dim, keys_, j, ahead_);
-      }
-    }
+    products_.set_keys(tile.keys, tile.scales, ahead_);
     for (int j = 0; j < kTileKeys; ++j) {
       scales_[j] = p_.has_score_scales() ? load<float>(tile.scales[j]) : 1;
     }
-  }
-
-  void pack_decoded(const KeyTile& tile, int first) {
-    const std::byte* rows[kLanes];
-    for (int i = 0; i < kLanes; ++i) {
-      std::byte* row = bytes_of(decoded_.row(i));
-      const StoredRow key = {tile.keys[first + i], tile.scales[first + i]};
-      if (key.data != kZeroRow) dequantise_row(key, p_.key_format, row);
-      rows[i] = key.data != kZeroRow ? row : kZeroRow;
-    }
-    pack_keys(rows, kOperandType, p_.dim, keys_, first, ahead_);
   }
 
   void score_row(int r, int first, const KeyTile& tile) {
@@ -171,9 +225,8 @@ class GroupScorer {
     Floats sums[kVectors] = {};
     for (int head = 0; head < p_.heads; head += kBlockRows) {
       const int heads = smaller(kBlockRows, p_.heads - head);
-      const Matrix queries = queries_.from(r * head_rows_ + head);
-      multiply({queries, keys_, products_, heads, {0, depth_of(p_.dim)}, {0, kTileKeys}}, ahead_);
-      add_heads(products_, &weights_[r * p_.heads + head], heads, floor, sums);
+      products_.multiply(r * head_rows_ + head, heads, block_, ahead_);
+      add_heads(block_, &weights_[r * p_.heads + head], heads, floor, sums);
     }
 
     const int count = smaller(kTileKeys, lengths_[r] - first);
@@ -195,13 +248,10 @@ class GroupScorer {
   const IndexScoresParams& p_;
   const Group& group_;
   const Faults& faults_;
-  int head_rows_;  // Of queries_, for each row.
-  [[maybe_unused]] ProductUnit unit_;
+  int head_rows_;  // Of the products, for each row.
   Scratch<float> weights_;
-  ScratchMatrix queries_;
-  ScratchPanels keys_;
-  ScratchMatrix products_;
-  ScratchMatrix decoded_;  // A few mx keys, on their way to keys_.
+  Products products_;
+  ScratchMatrix block_;  // The products of some heads with a tile.
   Prefetcher ahead_;
   int lengths_[kMaxGroupRows];
   alignas(kVectorBytes) float scales_[kTileKeys];
@@ -215,7 +265,8 @@ int64_t find_groups(const IndexScoresParams& p, const Faults& faults, Group* gro
   for (int64_t row = 0; row < p.rows; ++row) {
     const RowSpan span = p.spans.at(row, faults);
     if (span.length <= p.skip_up_to) continue;
-    if (count > 0) {
+    const bool is_listed = p.candidates.has_gaps(row, span.length);
+    if (count > 0 && !is_listed && !groups[count - 1].is_listed) {
       Group& last = groups[count - 1];
       const bool same_keys =
           p.cache ? span.request == last.span.request : span.start == last.span.start;
@@ -225,9 +276,19 @@ int64_t find_groups(const IndexScoresParams& p, const Faults& faults, Group* gro
         continue;
       }
     }
-    groups[count++] = {row, 1, span};
+    groups[count++] = {row, 1, span, is_listed};
   }
   return count;
+}
+
+void score(const IndexScoresParams& p, const Group& group, const Faults& faults, Range columns) {
+#if IXA_HAS_FP4_PRODUCTS
+  static_assert(Fp4Products::kKeys == kTileKeys);
+  if (p.key_format.code == Code::kFp4 && Fp4Products::is_available()) {
+    return GroupScorer<Fp4Products>(p, group, faults).score(columns);
+  }
+#endif
+  GroupScorer<FloatProducts>(p, group, faults).score(columns);
 }
 
 void fill_unscored(const IndexScoresParams& p, int64_t row) {
@@ -246,8 +307,10 @@ void fill_unscored(const IndexScoresParams& p, int64_t row) {
 }  // namespace
 
 void run(const Call& call, const IndexScoresParams& p) {
-#if IXA_TIER_HAS(amx)
-  if (!is_exact_in_bf16(p.query.dtype)) return avx512::index_scores::run(call, p);
+#if IXA_TIER_HAS(avx512_bf16)
+  // Only tiles multiply fp4 faster than integers do.
+  const bool suits_integers = p.key_format.code == Code::kFp4 && !IXA_TIER_HAS(amx);
+  if (!is_exact_in_bf16(p.query.dtype) || suits_integers) return avx512::index_scores::run(call, p);
 #endif
   const Scratch<Group> groups(p.rows);
   const int64_t group_count = find_groups(p, call.faults, groups.data());
@@ -269,7 +332,7 @@ void run(const Call& call, const IndexScoresParams& p) {
     const Group& group = owner_of(task, groups.data(), group_count);
     const int64_t first = (task - group.first_task) * task_keys;
     const int64_t end = smaller<int64_t>(first + task_keys, group.span.length);
-    GroupScorer(p, group, call.faults).score({static_cast<int>(first), static_cast<int>(end)});
+    score(p, group, call.faults, {static_cast<int>(first), static_cast<int>(end)});
   });
   if (!p.fill) return;
   parallel_for(call.device, p.rows, 0.5 * p.rows * p.width,

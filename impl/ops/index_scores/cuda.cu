@@ -32,8 +32,10 @@ void fill_and_score(const Call& call, const IndexScoresParams& p) {
 }
 
 constexpr Kernel<IndexScoresParams> kKernels[] = {
-    {"wgmma", fill_and_score<run_wgmma_scores>, suits_wgmma_scores},
-    {"mma", fill_and_score<run_mma_scores>, suits_mma_scores},
+    {"wgmma_bulk", fill_and_score<run_wgmma_bulk>, suits_wgmma_bulk},
+    {"wgmma_gather", fill_and_score<run_wgmma_gather>, suits_wgmma_gather},
+    {"mma_gather", fill_and_score<run_mma_gather>, suits_mma_gather},
+    {"fma_gather", fill_and_score<run_fma_gather>, suits_fma_gather},
     {"general", fill_and_score<run_general_scores>},
 };
 

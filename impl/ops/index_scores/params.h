@@ -1,5 +1,6 @@
 #pragma once
 
+#include "impl/core/candidates.h"
 #include "impl/core/row_spans.h"
 #include "impl/formats/caches.h"
 #include "impl/ops/dispatch.h"
@@ -27,6 +28,8 @@ struct IndexScoresParams {
   Rows keys;  // Flat keys.
   int64_t key_count = 0;
   Rows key_scales;
+  // In index_select among candidates, the spans and scores are those of compact rows.
+  Candidates candidates;
 
   bool relu = true;
   bool full_precision = false;
@@ -45,11 +48,6 @@ struct IndexScoresParams {
   }
   // An fp32 scale is the whole key's and multiplies the score, so it is no part of the numbers.
   IXA_INLINE bool has_score_scales() const { return key_format.scale == Scale::kF32; }
-  IXA_INLINE Format key_numbers() const {
-    Format format = key_format;
-    if (has_score_scales()) format.scale = Scale::kNone;
-    return format;
-  }
   IXA_INLINE int64_t first_column(const RowSpan& span) const {
     return absolute_columns ? span.start : 0;
   }

@@ -1,9 +1,12 @@
 // index_select as scoring and top-k over chunks of rows, as many at a time as the workspace holds.
+// Among candidates, only their keys are scored, into compact rows.
 #include "impl/ops/index_select/params.h"
 
 #include <mutex>
 #include <set>
 #include <string>
+
+#include "impl/ops/topk/blocks.h"
 
 namespace ixa {
 namespace {
@@ -16,7 +19,9 @@ constexpr int64_t kPreferredCpuBytes = int64_t{32} << 20;
 constexpr int64_t kGroupRows = 8;
 
 int64_t score_row_bytes(const IndexSelectParams& p) {
-  return Workspace::bytes_for<float>(larger<int64_t>(p.scoring.spans.max_length, 1));
+  const int64_t width =
+      p.selection.candidates ? CandidateList::width_of(p.selection) : p.scoring.spans.max_length;
+  return Workspace::bytes_for<float>(larger<int64_t>(width, 1));
 }
 
 // Rows [first, first + count), with their scores at `scores`.
@@ -41,11 +46,45 @@ IndexSelectParams chunk_of(const IndexSelectParams& whole, int64_t first, int64_
   return chunk;
 }
 
-// The two operators run one after the other, so they share their own scratch.
+IndexScoresParams compact_scoring(const IndexSelectParams& chunk, const CandidateList& list) {
+  IndexScoresParams scoring = chunk.scoring;
+  scoring.candidates = list;
+  scoring.spans.lens = {reinterpret_cast<const std::byte*>(list.lens), sizeof(int32_t)};
+  scoring.spans.max_length = scoring.width = list.width;
+  return scoring;
+}
+
+// Calls visit(scoring, ranking) with a chunk's two steps, as far as shapes decide them.
+template <typename Visit>
+auto with_outline(const IndexSelectParams& chunk, Visit visit) {
+  const TopkParams& selection = chunk.selection;
+  if (!selection.candidates) return visit(chunk.scoring, selection);
+  const CandidateList list = {{selection.block_size, selection.candidates.columns},
+                              CandidateList::width_of(selection)};
+  return visit(compact_scoring(chunk, list), compact_ranking(selection, list, selection.scores));
+}
+
+void run_chunk(Call call, const IndexSelectParams& chunk) {
+  const TopkParams& selection = chunk.selection;
+  if (!selection.candidates) {
+    run(call, chunk.scoring);
+    return run(call, selection);
+  }
+  const CandidateList list = CandidateList::in(call.workspace, selection);
+  run_step(call, ListCandidates{selection.rows, selection.spans, selection.candidates, list});
+  run(call, compact_scoring(chunk, list));
+  select_from_compact(call, selection, list, selection.scores);
+}
+
+// The two steps run one after the other, so they share their own scratch.
 int64_t bytes_for_rows(const Device& device, const IndexSelectParams& p, int64_t count) {
   const IndexSelectParams chunk = chunk_of(p, 0, count, nullptr);
-  return count * score_row_bytes(p) + larger(workspace_size(device, chunk.scoring).preferred,
-                                             workspace_size(device, chunk.selection).preferred);
+  const int64_t list_bytes = p.selection.candidates ? CandidateList::bytes(chunk.selection) : 0;
+  return count * score_row_bytes(p) + list_bytes +
+         with_outline(chunk, [&](const auto& scoring, const auto& ranking) {
+           return larger(workspace_size(device, scoring).preferred,
+                         workspace_size(device, ranking).preferred);
+         });
 }
 
 // The most rows that fit, by bisection: sizes never shrink as rows are added.
@@ -91,8 +130,9 @@ WorkspaceSize workspace_size(const Device& device, const IndexSelectParams& p) {
 const char* kernel_name(const Call& call, const IndexSelectParams& p) {
   if (p.selection.empty()) return kNoKernel;
   const IndexSelectParams chunk = chunk_of(p, 0, rows_in_chunk(call, p), nullptr);
-  const std::string name =
-      std::string(kernel_name(call, chunk.scoring)) + "+" + kernel_name(call, chunk.selection);
+  const std::string name = with_outline(chunk, [&](const auto& scoring, const auto& ranking) {
+    return std::string(kernel_name(call, scoring)) + "+" + kernel_name(call, ranking);
+  });
   static std::mutex mutex;
   static std::set<std::string> names;
   const std::lock_guard lock(mutex);
@@ -108,8 +148,7 @@ void run(const Call& call, const IndexSelectParams& p) {
   for (int64_t first = 0; first < rows; first += chunk_rows) {
     const IndexSelectParams chunk = chunk_of(p, first, smaller(chunk_rows, rows - first), scores);
     inner.faults = call.faults.from(first);
-    run(inner, chunk.scoring);
-    run(inner, chunk.selection);
+    run_chunk(inner, chunk);
   }
 }
 

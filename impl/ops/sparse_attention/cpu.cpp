@@ -114,7 +114,7 @@ void write_head(const SparseAttentionParams& p, int64_t row, int head, const Fin
 }  // namespace
 
 void run(const Call& call, const SparseAttentionParams& p) {
-#if IXA_TIER_HAS(amx)
+#if IXA_TIER_HAS(avx512_bf16)
   if (!is_exact_in_bf16(p.query.dtype)) return avx512::sparse_attention::run(call, p);
 #endif
   const Plan plan = plan_for(p);

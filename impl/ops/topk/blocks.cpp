@@ -90,7 +90,7 @@ void select_among_candidates(Call call, const TopkParams& p) {
 // The two rankings of a call as far as shapes decide them.
 RankingParams outline_of_scores(const TopkParams& p) {
   if (!p.candidates) return p;
-  const CandidateList list = {.block_size = p.block_size, .width = CandidateList::width_of(p)};
+  const CandidateList list = {{p.block_size}, CandidateList::width_of(p)};
   return compact_ranking(p, list, {.dtype = p.scores.dtype});
 }
 
@@ -119,7 +119,7 @@ int64_t CandidateList::bytes(const TopkParams& p) {
 }
 
 CandidateList CandidateList::in(Workspace& workspace, const TopkParams& p) {
-  CandidateList list = {p.block_size, p.candidates.columns, width_of(p)};
+  CandidateList list = {{p.block_size, p.candidates.columns}, width_of(p)};
   list.blocks = workspace.take<int32_t>(p.rows * list.columns);
   list.lens = workspace.take<int32_t>(p.rows);
   return list;

@@ -4,6 +4,7 @@
 //   candidates:  ListCandidates, GatherCandidates, a ranking, PlaceWinners
 #pragma once
 
+#include "impl/core/candidates.h"
 #include "impl/ops/topk/params.h"
 
 namespace ixa {
@@ -56,25 +57,15 @@ struct AppendKept {
   }
 };
 
-// Each row's candidates that hold a score, ascending and distinct. Their scores side by side make
-// a compact row, which has no gaps since only a row's last block may be short.
-struct CandidateList {
-  Divisor block_size = {};
-  int64_t columns = 0;        // Of `blocks`.
-  int64_t width = 0;          // No compact row is longer.
-  int32_t* blocks = nullptr;  // [R, columns] Entries past the compact row's end are undefined.
-  int32_t* lens = nullptr;    // [R] Of the compact rows.
+// The candidates that hold a score, with the sizes of their compact rows.
+struct CandidateList : Candidates {
+  int64_t width = 0;        // No compact row is longer.
+  int32_t* lens = nullptr;  // [R]
 
   // Takes the list's memory from `workspace`. Only the shapes of `p` are used.
   static CandidateList in(Workspace& workspace, const TopkParams& p);
   static int64_t bytes(const TopkParams& p);
   static int64_t width_of(const TopkParams& p);
-
-  // The position in the whole row of entry i of the compact one.
-  IXA_INLINE int position(int64_t row, int i) const {
-    const int64_t column = block_size.quotient(i);
-    return static_cast<int>(i + (blocks[row * columns + column] - column) * block_size.value);
-  }
 };
 
 // Fills the list, and reports the faults of the rows' spans.

@@ -175,7 +175,7 @@ void enqueue_segments(const Call& whole_call, const RankingParams& p) {
   }
   Call call = whole_call;
   Plan plan = {.segment_bits = segment_bits(call.device, p)};
-  CandidateList list = {.columns = int64_t{p.k} << plan.segment_bits};
+  CandidateList list = {{.columns = int64_t{p.k} << plan.segment_bits}};
   list.width = list.columns;
   list.blocks = call.workspace.take<int32_t>(p.rows * list.columns);
   list.lens = plan.compact_lens = call.workspace.take<int32_t>(p.rows);

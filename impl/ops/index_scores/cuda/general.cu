@@ -8,6 +8,7 @@ namespace {
 constexpr int kTileKeys = 128;
 constexpr int kTileHeads = 32;
 constexpr int kTileDims = kWarp;
+constexpr int kBlocksThatFit = 4;
 
 struct Tiles {
   const std::byte* key_rows[kTileKeys];  // Null for a key that is not read.
@@ -20,12 +21,11 @@ struct Tiles {
 __device__ void load_tiles(Tiles& tiles, const IndexScoresParams& p, int64_t row, int first_head,
                            int first_dim) {
   constexpr int kWarps = kTileKeys / kWarp;
-  const Format key_format = p.key_numbers();
   const int dim = first_dim + lane_id();
   for (int i = threadIdx.x / kWarp; i < kTileKeys; i += kWarps) {
     const StoredRow key = {tiles.key_rows[i], tiles.key_scales[i]};
     tiles.keys[i][lane_id()] =
-        key.data != nullptr && dim < p.dim ? number(key_format, key, dim) : 0;
+        key.data != nullptr && dim < p.dim ? number(p.key_format, key, dim) : 0;
   }
   for (int i = threadIdx.x / kWarp; i < kTileHeads; i += kWarps) {
     const bool exists = first_head + i < p.heads && dim < p.dim;
@@ -64,7 +64,7 @@ __device__ float sum_heads(Tiles& tiles, const IndexScoresParams& p, int64_t row
 }
 
 // blockIdx.x is the row, whose tiles are dealt over blockIdx.y.
-__global__ void __launch_bounds__(kTileKeys)
+__global__ void __launch_bounds__(kTileKeys, kBlocksThatFit)
     general_scores(const __grid_constant__ IndexScoresParams p, const Faults faults) {
   __shared__ Tiles tiles;
   wait_for_inputs();
@@ -74,8 +74,9 @@ __global__ void __launch_bounds__(kTileKeys)
   if (span.length <= p.skip_up_to) return;
   const int64_t origin = p.cache ? span.request : span.start;
   for (int first = blockIdx.y * kTileKeys; first < span.length; first += gridDim.y * kTileKeys) {
-    const int position = first + threadIdx.x;
-    const bool needed = position < span.length;
+    const int column = first + threadIdx.x;
+    const bool needed = column < span.length;
+    const int position = needed && p.candidates ? p.candidates.position(row, column) : column;
     const KeyPlace key =
         place_of(p, origin, position, needed ? page_of(p, origin, position).value() : -1);
     const bool present = key.state == KeyState::kPresent;
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(kTileKeys)
     const float sum = sum_heads(tiles, p, row);
     if (!needed) continue;
     const float scale = present && p.has_score_scales() ? load_unaligned<float>(key.scale) : 1;
-    store_float(p.scores.row(row), p.scores.dtype, p.first_column(span) + position,
+    store_float(p.scores.row(row), p.scores.dtype, p.first_column(span) + column,
                 present ? sum * scale : missing_score(key.state, faults, row));
   }
 }

@@ -8,11 +8,17 @@
 
 namespace ixa::cuda::index_scores {
 
-bool suits_wgmma_scores(const Device& device, const IndexScoresParams& p);
-void run_wgmma_scores(const Call& call, const IndexScoresParams& p);
+bool suits_wgmma_bulk(const Device& device, const IndexScoresParams& p);
+void run_wgmma_bulk(const Call& call, const IndexScoresParams& p);
 
-bool suits_mma_scores(const Device& device, const IndexScoresParams& p);
-void run_mma_scores(const Call& call, const IndexScoresParams& p);
+bool suits_wgmma_gather(const Device& device, const IndexScoresParams& p);
+void run_wgmma_gather(const Call& call, const IndexScoresParams& p);
+
+bool suits_mma_gather(const Device& device, const IndexScoresParams& p);
+void run_mma_gather(const Call& call, const IndexScoresParams& p);
+
+bool suits_fma_gather(const Device& device, const IndexScoresParams& p);
+void run_fma_gather(const Call& call, const IndexScoresParams& p);
 
 void run_general_scores(const Call& call, const IndexScoresParams& p);
 
@@ -22,6 +28,8 @@ inline dim3 row_grid(const Device& device, int64_t rows, int64_t tiles_per_row) 
   const int64_t splits = ceil_div(kBlocksPerMultiprocessor * device.multiprocessors, rows);
   return dim3(rows, larger<int64_t>(1, smaller(splits, tiles_per_row)));
 }
+
+inline constexpr int kMxGroup = describe(IndexFormat::kMxfp8, 0).group;
 
 enum class KeyState : uint8_t { kPresent, kPadding, kPastCache };
 
@@ -47,7 +55,7 @@ struct KeyPlace {
 // or the first flat key.
 __device__ __forceinline__ FetchedInt page_of(const IndexScoresParams& p, int64_t origin,
                                               int position) {
-  return p.cache ? p.page_table.row(origin).fetch(p.cache.page_size.quotient(position))
+  return p.cache ? p.page_table.row(origin).fetch(narrow_quotient(position, p.cache.page_size))
                  : FetchedInt{};
 }
 
@@ -58,15 +66,16 @@ __device__ __forceinline__ KeyPlace place_of(const IndexScoresParams& p, int64_t
     return {page < 0 ? KeyState::kPadding : KeyState::kPresent, p.keys.row(key),
             p.key_scales.row(key)};
   }
-  const int64_t offset = p.cache.page_size.remainder(position);
+  const Divisor& page_size = p.cache.page_size;
+  const int offset =
+      position - narrow_quotient(position, page_size) * static_cast<int>(page_size.value);
   return {state_of_page(p.cache, page), p.cache.codes(page, offset), p.cache.scale(page, offset)};
 }
 
 // Number `i` of a query's head or of a key. The only scales among the numbers are mx scales.
 __device__ __forceinline__ float number(const Format& format, StoredRow row, int i) {
-  constexpr int kGroup = describe(IndexFormat::kMxfp8, 0).group;
   const float code = load_code(format, row.data, i);
-  return format.scale == Scale::kE8m0 ? code * load_scale(Scale::kE8m0, row.scales, i / kGroup)
+  return format.scale == Scale::kE8m0 ? code * load_scale(Scale::kE8m0, row.scales, i / kMxGroup)
                                       : code;
 }
 

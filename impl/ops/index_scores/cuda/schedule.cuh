@@ -83,6 +83,7 @@ struct Task {
   int tile_step = 1;
   int cost_left = 0;    // From its first tile to the end of the block's stretch; 0 in a head start.
   int lane_length = 0;  // That of row first_row + lane, or 0 past the rows.
+  bool is_listed = false;  // Its one row's columns are candidates, rather than positions.
 
   __device__ __forceinline__ int tile(int i) const { return first_tile + i * tile_step; }
   // The whole warp calls these.
@@ -105,10 +106,12 @@ struct RowKeys {
   }
 };
 
-// Where the score of position 0 goes, for one of a task's rows.
-__device__ __forceinline__ float* first_score(const IndexScoresParams& p, const Task& task,
-                                              int row) {
-  return reinterpret_cast<float*>(p.scores.row(row)) + p.first_column({.start = task.origin});
+// Where a score of the task's i-th row goes.
+__device__ __forceinline__ std::byte* score_address(const IndexScoresParams& p, const Task& task,
+                                                    int i, int column) {
+  const int shift = p.scores.dtype == DType::kF32 ? 2 : 1;
+  return p.scores.row(task.first_row + i) +
+         ((p.first_column({.start = task.origin}) + column) << shift);
 }
 
 // A block's head start. All that needs no tensor is done on construction, before the wait for
@@ -158,14 +161,14 @@ class FirstTask {
   RowSpans spans_;  // From the lane's row.
 };
 
-// Tiling gives kTileKeys, kGroupRows, kThreads, kSetupCost for starting a group, and
-// cost_shift(rows), the logarithm of a tile's cost.
+// Tiling gives kTileKeys, kSetupCost for starting a group, kServesCandidates, group_rows(),
+// threads(), and cost_shift(rows), the logarithm of a tile's cost.
 template <typename Tiling>
 class Schedule {
  public:
   // Whether costs and origins fit 32 bits.
-  static bool fits(const IndexScoresParams& p) {
-    return p.rows * row_cost_bound(p) <= kInt32Max &&
+  static bool fits(const IndexScoresParams& p, const Tiling& tiling) {
+    return p.rows * row_cost_bound(p, tiling) <= kInt32Max &&
            larger(p.key_count, p.page_table.rows) <= kInt32Max - Tiling::kTileKeys;
   }
 
@@ -176,8 +179,8 @@ class Schedule {
 
   // It is empty until start().
   __device__ __forceinline__ Schedule(const IndexScoresParams& p, const Faults& faults,
-                                      const Plan& plan)
-      : p_(p), faults_(faults), windows_(plan.windows), head_(plan.head) {}
+                                      const Plan& plan, const Tiling& tiling)
+      : p_(p), faults_(faults), windows_(plan.windows), head_(plan.head), tiling_(tiling) {}
 
   // With several windows the whole block calls this. `section_costs` is shared memory for kWarp
   // numbers.
@@ -205,14 +208,15 @@ class Schedule {
             .first_tile = from_lane(tiles_done_ + tiles_before(begin_), leader),
             .tiles = from_lane(tiles_before(end_) - tiles_before(begin_), leader),
             .cost_left = static_cast<int>(end_ - larger(begin_, from_lane(tiles_start_, leader))),
-            .lane_length = lane_id() < rows ? length : 0};
+            .lane_length = lane_id() < rows ? length : 0,
+            .is_listed = (listed_ >> leader & 1) != 0};
     return true;
   }
 
  private:
-  static int64_t row_cost_bound(const IndexScoresParams& p) {
+  static int64_t row_cost_bound(const IndexScoresParams& p, const Tiling& tiling) {
     const int64_t tiles = ceil_div(p.spans.max_length, Tiling::kTileKeys);
-    return Tiling::kSetupCost + (tiles << Tiling::cost_shift(Tiling::kGroupRows));
+    return Tiling::kSetupCost + (tiles << tiling.cost_shift(kWarp));
   }
 
   static __device__ __forceinline__ uint32_t tiles_of(uint32_t length) {
@@ -241,10 +245,13 @@ class Schedule {
     const int64_t row = int64_t{window} * windows_.rows + lane;
     keys_ = lane < windows_.rows && row < p_.rows ? RowKeys::of(p_, p_.spans.at(row, faults_))
                                                   : RowKeys{};
+    if constexpr (Tiling::kServesCandidates) {
+      listed_ = __ballot_sync(kAllLanes, p_.candidates.has_gaps(row, keys_.length));
+    }
     tiles_done_ = head_.covers(row, keys_.origin) ? head_.tiles : 0;
     tiles_ = tiles_of(keys_.length) - smaller<uint32_t>(tiles_of(keys_.length), tiles_done_);
     group_rows_ = 1;
-    if (Tiling::kGroupRows > 1 && windows_.rows > 1) form_groups();
+    if (tiling_.group_rows() > 1 && windows_.rows > 1) form_groups();
     return __reduce_add_sync(kAllLanes, group_cost());
   }
 
@@ -252,14 +259,14 @@ class Schedule {
   __device__ __forceinline__ void form_groups() {
     const int lane = lane_id();
     const int run = tiles_done_ != 0 ? -2 - keys_.origin : keys_.origin;
-    const uint32_t run_starts =
-        __ballot_sync(kAllLanes, __shfl_up_sync(kAllLanes, run, 1) != run) | 1;
+    const uint32_t run_starts = __ballot_sync(kAllLanes, __shfl_up_sync(kAllLanes, run, 1) != run) |
+                                1 | listed_ | listed_ << 1;
     const int place_in_run = __clz(run_starts << (kWarp - 1 - lane));
-    const bool leads = place_in_run % Tiling::kGroupRows == 0;
+    const bool leads = place_in_run % tiling_.group_rows() == 0;
     const uint32_t later_leaders = __ballot_sync(kAllLanes, leads) >> lane >> 1;
     group_rows_ = later_leaders != 0 ? __ffs(later_leaders) : kWarp - lane;
 #pragma unroll
-    for (int step = 1; step < Tiling::kGroupRows; step *= 2) {
+    for (int step = 1; step < kWarp && step < tiling_.group_rows(); step *= 2) {
       const uint32_t later = __shfl_down_sync(kAllLanes, tiles_, step);
       if (step < group_rows_) tiles_ = larger(tiles_, later);
     }
@@ -267,7 +274,7 @@ class Schedule {
   }
 
   __device__ __forceinline__ uint32_t group_cost() const {
-    return tiles_ == 0 ? 0 : Tiling::kSetupCost + (tiles_ << Tiling::cost_shift(group_rows_));
+    return tiles_ == 0 ? 0 : Tiling::kSetupCost + (tiles_ << tiling_.cost_shift(group_rows_));
   }
 
   __device__ __forceinline__ void take_stretch(uint32_t total_cost) {
@@ -279,13 +286,13 @@ class Schedule {
   __device__ __forceinline__ void find_first_window(uint32_t* section_costs) {
     const int per_section = windows_.per_section;
     for (int section = threadIdx.x / kWarp; section * per_section < windows_.count;
-         section += Tiling::kThreads / kWarp) {
+         section += tiling_.threads() / kWarp) {
       uint32_t cost = 0;
 #pragma unroll 1
       for (int i = 0; i < per_section; ++i) cost += look_at(section * per_section + i);
       if (lane_id() == 0) section_costs[section] = cost;
     }
-    barrier_sync(0, Tiling::kThreads);
+    barrier_sync(0, tiling_.threads());
     const bool exists = lane_id() * per_section < windows_.count;
     const uint32_t cost = exists ? section_costs[lane_id()] : 0;
     take_stretch(__reduce_add_sync(kAllLanes, cost));
@@ -297,7 +304,7 @@ class Schedule {
 
   // How many of the lane's group's tiles start before `point` on the line.
   __device__ __forceinline__ int tiles_before(uint32_t point) const {
-    const int shift = Tiling::cost_shift(group_rows_);
+    const int shift = tiling_.cost_shift(group_rows_);
     const uint32_t passed = point - smaller(point, tiles_start_);
     return smaller((passed + (1U << shift) - 1) >> shift, tiles_);
   }
@@ -314,6 +321,7 @@ class Schedule {
   const Faults& faults_;
   const Windows& windows_;
   const HeadStart& head_;
+  const Tiling& tiling_;
 
   // The same in every lane.
   uint32_t begin_ = 0;  // The block's stretch.
@@ -321,6 +329,7 @@ class Schedule {
   int window_ = 0;
   uint32_t window_end_ = 0;  // Where the last window placed ends.
   uint32_t pending_ = 0;     // The lanes that lead a task yet to be handed out.
+  uint32_t listed_ = 0;  // The lanes whose rows have candidates of their own, and so stay alone.
 
   // The lane's row, and the group that it leads.
   RowKeys keys_;

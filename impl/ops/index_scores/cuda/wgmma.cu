@@ -35,7 +35,10 @@ struct Tiling : Shape {
   static constexpr int kThreads = kConsumerThreads + kWarpgroup;
   static constexpr int kTileKeys = kKeys;
   static constexpr int kSetupCost = 2;
+  static constexpr bool kServesCandidates = false;
 
+  static IXA_INLINE int group_rows() { return kGroupRows; }
+  static IXA_INLINE int threads() { return kThreads; }
   // Up to 256 columns, multiplying a tile takes no longer than reading it.
   static IXA_INLINE int cost_shift(int rows) { return kColumns > 256 && rows * kHeads > 256; }
 };
@@ -161,6 +164,7 @@ class Producer {
     const bool present = state_of_page(p_.cache, page) == KeyState::kPresent;
     shared_.present[stage] = present;
     if (!present) return filled.arrive();
+    fence_async_proxy();  // Ordinary loads have read the scales that the copy overwrites.
     filled.arrive_expecting(kTileBytes + sizeof shared_.scales[stage]);
     copy_box(shared_address(shared_.keys[stage]), key_map_, offset, page, filled, policy);
     bulk_copy(shared_address(shared_.scales[stage]), p_.cache.scale(page, offset),
@@ -259,7 +263,8 @@ class Part {
       const int length = task.length(first_row + stored_row(pair));
       limits_[pair] = stored_row(pair) < T::kPartRows ? length - own_key() : 0;
       scores_[pair] =
-          first_score(p, task, task.first_row + first_row + stored_row(pair)) + own_key();
+          reinterpret_cast<float*>(p.scores.row(task.first_row + first_row + stored_row(pair))) +
+          p.first_column({.start = task.origin}) + own_key();
     }
   }
 
@@ -329,9 +334,7 @@ struct TileWalk {
   __device__ __forceinline__ KeyFacts facts() const {
     return {tile_start, shared.scales[turn.stage()][own_key()], shared.present[turn.stage()]};
   }
-  // The scales were read by ordinary loads, and a bulk copy will overwrite them.
   __device__ __forceinline__ void release() const {
-    fence_async_proxy();
     __syncwarp();
     if (lane_id() == 0) shared.drained[turn.stage()].arrive(arrivals);
   }
@@ -420,6 +423,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksThatFit)
   const int warp = warp_id();
   if (threadIdx.x == T::kConsumerThreads) prefetch_tensor_map(key_map);
   prepare(shared, p);
+  const T tiling;
   const FirstTask<kKeys> first(p, plan.head);
 
   if (warp >= T::kConsumerThreads / kWarp) {
@@ -432,7 +436,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksThatFit)
     Task task = first.confirmed();
     release_dependents();
     producer.stream(task, first_pages);
-    Schedule<T> schedule(p, faults, plan);
+    Schedule<T> schedule(p, faults, plan, tiling);
     schedule.start(shared.section_costs);
     while (schedule.next(task)) producer.stream(task, producer.page_entry(task).fetch(0));
     commit_copies();
@@ -443,7 +447,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksThatFit)
     release_dependents();
     request_queries(shared, p, first.guess());
     Task task = first.confirmed();
-    Schedule<T> schedule(p, faults, plan);
+    Schedule<T> schedule(p, faults, plan, tiling);
     if (!plan.head.is_everything()) schedule.start(shared.section_costs);
     for (Turn<T> turn;;) {
       if (task.rows > 0) consume(shared, p, task, turn, warp / 4);
@@ -489,13 +493,14 @@ bool suits_bulk_copies(const IndexScoresParams& p) {
 
 }  // namespace
 
-bool suits_wgmma_scores(const Device& device, const IndexScoresParams& p) {
-  return device.has_wgmma() && p.query.dtype == DType::kFp8 && !p.is_mx() && p.relu &&
-         !p.full_precision && p.scores.dtype == DType::kF32 && p.dim == kDims && p.heads <= 64 &&
-         p.query.aligned(16) && suits_bulk_copies(p) && Schedule<Tiling<64, Wide>>::fits(p);
+bool suits_wgmma_bulk(const Device& device, const IndexScoresParams& p) {
+  return device.has_wgmma() && !p.candidates && p.query.dtype == DType::kFp8 && !p.is_mx() &&
+         p.relu && !p.full_precision && p.scores.dtype == DType::kF32 && p.dim == kDims &&
+         p.heads <= 64 && p.query.aligned(16) && suits_bulk_copies(p) &&
+         Schedule<Tiling<64, Wide>>::fits(p, {});
 }
 
-void run_wgmma_scores(const Call& call, const IndexScoresParams& p) {
+void run_wgmma_bulk(const Call& call, const IndexScoresParams& p) {
   const bool rows_are_alone = p.rows == 1 || (p.cache && !p.spans.requests);
   if (rows_are_alone) return launch_for_heads<Narrow>(call, p);
   launch_for_heads<Wide>(call, p);
