@@ -389,5 +389,15 @@ TIER_TEST(ExtendAttention, EachKindOfFault) {
   require_fault(check(device, c), kOp, IXA_FAULT_KIND_ROWS, 1);
 }
 
+TEST_ON(kCuda, ExtendAttention, HalvesGetTheTiersTensorCores) {
+  Maker make;
+  ExtendShape shape = {.prefixes = {70}, .extends = {5}};
+  const bool hopper = device.tier() == IXA_TIER_SM_90A;
+  expect_right(device, ExtendAttention(make, shape),
+               {.kernel = hopper ? "extend_attention/wgmma" : "extend_attention/mma"});
+  shape.type = kF32;
+  expect_right(device, ExtendAttention(make, shape), {.kernel = "extend_attention/general"});
+}
+
 }  // namespace
 }  // namespace ixa_test
