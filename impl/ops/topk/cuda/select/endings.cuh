@@ -174,33 +174,34 @@ class FinalistsEnding {
   template <int kRuns>
   __device__ __forceinline__ void take(const Run (&runs)[kRuns], bool one_unit) {
     CountPair counts;
-    bool crowded = false;  // Whether some run of the warp has several finalists.
-    float scores[kRuns];   // The prefix sum hides the reading of a run's only finalist.
+    float scores[kRuns];     // The prefix sum hides the reading of a run's only finalist.
+    uint32_t crowds[kRuns];  // The lanes whose run has several.
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       const Run& run = runs[i];
       scores[i] = run.inside != 0 ? block_.slice.at(run.place + highest_bit(run.inside)) : 0;
       counts.add(run.above | run.inside, run.inside);
-      crowded |= (run.inside & (run.inside - 1)) != 0;
+      crowds[i] = __ballot_sync(kAllLanes, __popc(run.inside) > 1);
     }
-    crowded = __any_sync(kAllLanes, crowded);
     const PrefixSum<CountPair> prefix = counts.prefix_sum(block_.shared);
     int entries[kRuns] = {listed_ + prefix.before.first()};
     if constexpr (kRuns == 2) entries[1] = entries[0] + __popc(runs[0].above | runs[0].inside);
-    const int first_finalist = end_finalist_ + prefix.before.second();
+    int finalist = end_finalist_ + prefix.before.second();
     listed_ += prefix.total.first();
     end_finalist_ += prefix.total.second();
 
-    if (crowded) [[unlikely]] {
-      publish_crowd(runs, entries, first_finalist);
-    } else if (counts.second() > 0) {
-      int next = first_finalist;
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        if (kRuns > 1 && runs[i].inside == 0) continue;
-        const int entry = entries[i] + __popc(runs[i].above & (runs[i].inside - 1));
-        block_.team.publish_finalist(next++, {tie_rank(entry), rank_key(scores[i])});
+    for (int i = 0; i < kRuns; ++i) {
+      const Run& run = runs[i];
+      if (__popc(run.inside) == 1) {
+        const int entry = entries[i] + __popc(run.above & (run.inside - 1));
+        block_.team.publish_finalist(finalist, {tie_rank(entry), rank_key(scores[i])});
       }
+#pragma unroll 1
+      for (uint32_t lanes = crowds[i]; lanes != 0; lanes &= lanes - 1) {
+        publish_crowd(__ffs(lanes) - 1, run, entries[i], finalist);
+      }
+      finalist += __popc(run.inside);
     }
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
@@ -241,29 +242,17 @@ class FinalistsEnding {
     return flip_for_ties(sequence_of(entry));
   }
 
-  // Gives the team a warp's finalists, of which a lane's are numbered from `next`. The lanes first
-  // leave places in the stead of keys, and then share the reading.
-  template <int kRuns>
-  __device__ __forceinline__ void publish_crowd(const Run (&runs)[kRuns],
-                                                const int (&entries)[kRuns], int next) const {
-    uint2* finalists = block_.shared.finalists;
-    const int first = __shfl_sync(kAllLanes, next, 0);
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const Run& run = runs[i];
-#pragma unroll 1
-      for (uint32_t left = run.inside; left != 0; left &= left - 1) {
-        const uint32_t lower = ~left & (left - 1);
-        finalists[next++] = {tie_rank(entries[i] + __popc((run.above | run.inside) & lower)),
-                             static_cast<uint32_t>(run.place + __popc(lower))};
-      }
-    }
-    __syncwarp();
-    const int end = __shfl_sync(kAllLanes, next, kWarp - 1);
-#pragma unroll 1
-    for (int i = first + lane_id(); i < end; i += kWarp) {
-      block_.team.publish_finalist(i, {finalists[i].x, rank_key(block_.slice.at(finalists[i].y))});
-    }
+  // The warp publishes the finalists of one lane's run, with a lane for each bit.
+  __device__ __forceinline__ void publish_crowd(int owner, const Run& run, int first_entry,
+                                                int first_finalist) const {
+    const auto owners = [&](auto value) { return __shfl_sync(kAllLanes, value, owner); };
+    const uint32_t lower = (1U << lane_id()) - 1;
+    const uint32_t inside = owners(run.inside);
+    const int place = owners(run.place) + lane_id();
+    const int entry = owners(first_entry) + __popc(owners(run.above | run.inside) & lower);
+    const int finalist = owners(first_finalist) + __popc(inside & lower);
+    if ((inside >> lane_id() & 1) == 0) return;
+    block_.team.publish_finalist(finalist, {tie_rank(entry), rank_key(block_.slice.at(place))});
   }
 
   // Only the finalists of this block and of those before it matter to its output.
