@@ -101,8 +101,8 @@ TEST_ON(kCuda, Topk, EveryDistributionInManyShortRows) {
 
 TEST_ON(kCuda, Topk, ALongRowIsSpreadAtEveryTier) {
   const char* kernel = device.tier() == IXA_TIER_SM_80 ? "topk/segments" : "topk/clusters";
-  const TopkShape shape = {.rows = 3,
-                           .width = 140'000,
+  const TopkShape shape = {.rows = 2,
+                           .width = 270'000,
                            .k = 1000,
                            .type = kBf16,
                            .ragged = true,

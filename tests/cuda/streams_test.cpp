@@ -105,7 +105,7 @@ TEST_ON(kCuda, Topk, OnAPartOfTheGpu) {
 TEST_ON(kCuda, Topk, LengthsThatChangeJustBeforeTheCall) {
   Maker make;
   const TopkShape shape = {.rows = 6,
-                           .width = device.sized(20'000, 0, 140'000),
+                           .width = device.sized(20'000, 0, 270'000),
                            .ragged = true,
                            .shifted = true,
                            .slots_by = SlotsBy::kTable};

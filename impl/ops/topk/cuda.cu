@@ -1,4 +1,4 @@
-
+// How a ranking is shared among blocks, and how a block divides its shared memory.
 #include "impl/cuda/collectives/warp.cuh"
 #include "impl/ops/topk/blocks.h"
 #include "impl/ops/topk/cuda/select/plan.h"
@@ -73,10 +73,13 @@ void plan_mapping(const RankingParams& p, Plan& plan) {
   plan.page_limit = static_cast<uint32_t>(smaller(map.page_count, (kInt32Max + 1) >> shift));
 }
 
-// Divides shared memory between the codes and the list. The list comes first, since without one a
-// row takes several rounds, while codes that do not fit cost only a second reading.
-Plan completed(const Device& device, const RankingParams& p, Plan plan) {
-  plan_mapping(p, plan);
+int resident_blocks(const Device& device, const Plan& plan) {
+  return smaller(device.blocks_that_fit(shared_bytes(plan)), kResidentThreads / plan.threads);
+}
+
+// The list comes first, since without one a row takes several rounds, while codes that do not fit
+// cost only a second reading.
+void plan_memory(const Device& device, const RankingParams& p, Plan& plan) {
   const int tile = tile_of(plan.threads);
   const int longest = longest_slice(p, plan);
   // Threads list runs of 1, 2 or 4 units.
@@ -88,22 +91,26 @@ Plan completed(const Device& device, const RankingParams& p, Plan plan) {
   if (entries <= (device.shared_bytes - shared_bytes(plan)) / static_cast<int>(sizeof(int))) {
     plan.list = entries;
   }
+  const Plan fewest_codes = plan;
+
   const int64_t blocks = p.rows << (plan.team_bits + plan.segment_bits);
   const bool shares = blocks > device.multiprocessors;
   // In index_select, a few blocks gain more from starting beside the scorer's.
   const bool beside_scorer = p.scores_are_scratch && blocks <= device.multiprocessors * 3 / 4;
-  int most = shares || beside_scorer ? kSharingCodes : kMostCodes;
-  plan.codes = smaller(all_codes, most);
+  plan.codes = smaller(all_codes, shares || beside_scorer ? kSharingCodes : kMostCodes);
   while (shared_bytes(plan) > device.shared_bytes) plan.codes -= tile;
   // A second block on the SM is worth a second reading.
-  if (shares && plan.codes > tile && device.blocks_that_fit(shared_bytes(plan)) < 2) {
-    Plan smaller_plan = plan;
-    smaller_plan.codes = tile;
-    if (device.blocks_that_fit(shared_bytes(smaller_plan)) >= 2) plan = smaller_plan;
+  if (shares && resident_blocks(device, plan) < 2 && resident_blocks(device, fewest_codes) >= 2) {
+    plan = fewest_codes;
   }
-  const int resident = device.multiprocessors * smaller(device.blocks_that_fit(shared_bytes(plan)),
-                                                        kResidentThreads / plan.threads);
-  if (plan.team_bits + plan.segment_bits == 0 && blocks > resident) plan.rows_ahead = resident / 2;
+}
+
+// Adds all else to a plan that says how the rows are shared.
+Plan completed(const Device& device, const RankingParams& p, Plan plan) {
+  plan_mapping(p, plan);
+  plan_memory(device, p, plan);
+  const int resident = device.multiprocessors * resident_blocks(device, plan);
+  if (plan.team_bits == 0 && p.rows > resident) plan.rows_ahead = resident / 2;
   return plan;
 }
 
@@ -131,7 +138,7 @@ Plan plan_narrow(const Device& device, const RankingParams& p) {
 // Narrow blocks pay when the rows take turns on the SMs, and more of them fit than of wide ones.
 bool suits_narrow(const Device& device, const RankingParams& p) {
   return p.rows > 2 * device.multiprocessors && p.spans.max_length <= kWideTile &&
-         device.blocks_that_fit(shared_bytes(plan_narrow(device, p))) > 2;
+         resident_blocks(device, plan_narrow(device, p)) > 2;
 }
 
 void enqueue_narrow(const Call& call, const RankingParams& p) {
@@ -141,7 +148,8 @@ void enqueue_narrow(const Call& call, const RankingParams& p) {
 // Without clusters, few long rows are ranked in segments, and then the segments' winners are.
 constexpr int kMaxSegmentBits = 5;
 constexpr int kMaxSegmentedK = 8192;
-constexpr int kShortestSegmented = 131072;
+// Short rows in a wide matrix pay for the two extra launches too, so long ones must gain much.
+constexpr int kShortestSegmented = 1 << 18;
 
 bool may_segment(const Device& device, const RankingParams& p) {
   return !device.has_clusters() && p.spans.max_length >= kShortestSegmented;
