@@ -109,6 +109,7 @@ void plan_memory(const Device& device, const RankingParams& p, Plan& plan) {
 Plan completed(const Device& device, const RankingParams& p, Plan plan) {
   plan_mapping(p, plan);
   plan_memory(device, p, plan);
+  plan.releases_late = p.scores_are_scratch;
   const int resident = device.multiprocessors * resident_blocks(device, plan);
   if (plan.team_bits == 0 && p.rows > resident) plan.rows_ahead = resident / 2;
   return plan;

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     const int32_t word = extents.fetch();
     __syncthreads();  // Loads return in order, so those above must go first.
     reading.start_loads(slice);
-    release_dependents();  // A kernel that starts ahead of the wait runs slower.
+    if (!plan.releases_late) release_dependents();
     if (warp == 0) {
       const Opening opening = samples ? sample.opening(p.k) : Opening{{}, -kInfinity};
       if (lane_id() == 0) shared.opening = opening;

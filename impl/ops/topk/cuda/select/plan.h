@@ -48,6 +48,9 @@ struct Plan {
   OutTable<int32_t> only_output = {};  // Contiguous indices or slots, if nothing else is asked for.
   // When the rows take turns on the SMs: how far ahead a block prefetches, or 0.
   int rows_ahead = 0;
+  // Attention, which follows index_select, slows this kernel while it starts. It may then start
+  // once the threshold is located, rather than as soon as the loads are under way.
+  bool releases_late = false;
 
   // A row of this length uses the first 2^result blocks of its team. Exchanges grow dearer with
   // each block, so the best number goes as the length's square root: 2 at 4K, and 16 at 128K.

@@ -59,6 +59,7 @@ class Rounds {
     wait_for_copies<0>();  // Of the pages.
     found_ = locate(block_.team, block_.shared, wanted_, round_++,
                     [&](int bin) { return binning.template holds_one_value<kType>(bin); });
+    release_dependents();
   }
 
   template <int kBatch, typename Binning>
