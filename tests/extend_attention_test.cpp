@@ -19,13 +19,15 @@ void check_tuned_sizes(Device& device, const Ints& prefixes, const Ints& extends
   for (const Ints& size : kTunedSizes) {
     for (const Type type : kFloatTypes) {
       if (type == kF32 && size[2] > 128) continue;
-      expect_right(device, ExtendAttention(make, {.prefixes = prefixes,
-                                                  .extends = extends,
-                                                  .heads = size[0],
-                                                  .kv_heads = size[1],
-                                                  .dim = size[2],
-                                                  .value_dim = size[3],
-                                                  .type = type}));
+      expect_right(device,
+                   ExtendAttention(make, {.prefixes = prefixes,
+                                          .extends = extends,
+                                          .heads = size[0],
+                                          .kv_heads = size[1],
+                                          .dim = size[2],
+                                          .value_dim = size[3],
+                                          .type = type}),
+                   with_usual_kernel(device, type));
     }
   }
 }
@@ -41,6 +43,53 @@ TIER_TEST(ExtendAttention, Decode) {
 TIER_TEST(ExtendAttention, MixedBatch) {
   check_tuned_sizes(device, {device.sized(70, 200, 700), 0, 129, 5, 300},
                     {device.sized(35, 70, 200), 17, 1, 0, 4});
+}
+
+// A prefill, and a decode whose prefix is split.
+ExtendShape of_head_size(const Device& device, const Ints& size, Type type) {
+  const Ints prefixes = {0, device.sized(300, 300, 900)};
+  const Ints extends = {device.sized(40, 70, 270), 1};
+  return {prefixes, extends, 2, 1, size[0], size[1], type};
+}
+
+TIER_TEST(ExtendAttention, HeadsThatArePadded) {
+  Maker make;
+  const Ints sizes[] = {{8, 8},     {80, 80},   {96, 96},   {104, 72},  {136, 128}, {192, 192},
+                        {232, 256}, {320, 264}, {512, 512}, {576, 576}, {64, 1024}};
+  for (const Ints& size : sizes) {
+    for (const Type type : {make.pick({kBf16, kF16}), kF32}) {
+      expect_right(device, ExtendAttention(make, of_head_size(device, size, type)),
+                   with_usual_kernel(device, type));
+    }
+  }
+  expect_right(device, ExtendAttention(make, of_head_size(device, {1000, 600}, kBf16)),
+               {.kernel = "extend_attention/general"});
+}
+
+TIER_TEST(ExtendAttention, RowsOffAlignment) {
+  Maker make(1, Layout::kMisaligned);
+  const Ints sizes[] = {{21, 7}, {128, 128}, {192, 100}, {255, 250}, {576, 515}};
+  for (const Ints& size : sizes) {
+    for (const uint32_t options : {0U, kSelected | kWindow}) {
+      ExtendShape shape = of_head_size(device, size, make.pick({kBf16, kF16}));
+      shape.options = options;
+      shape.window = 500;
+      expect_right(device, ExtendAttention(make, shape), {.kernel = "extend_attention/mma"});
+    }
+  }
+}
+
+// So many items that each block takes several, and the KV heads go in sections. A NaN makes some of
+// the items start again.
+TEST_ON(kCuda, ExtendAttention, ManyItemsForEachBlock) {
+  Maker make;
+  const int64_t heads = device.sized(96, 0, 640);
+  for (const int64_t dim : {8, 200}) {
+    const int64_t tokens = dim == 8 ? device.sized(200, 0, 600) : 130;
+    ExtendAttention c(make, {{0}, {tokens}, heads, heads, dim, 8});
+    for (int64_t head = 0; head < heads; head += 3) c.value[tokens - 2][head].poison();
+    expect_right(device, c);
+  }
 }
 
 TIER_TEST(ExtendAttention, ThirtyTwoHeadsOverEight) {

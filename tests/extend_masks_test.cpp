@@ -55,15 +55,17 @@ TIER_TEST(ExtendAttention, SelectedAtTheModelsSizes) {
                            Ints{5, 1, 64, 64}, Ints{16, 1, 576, 512}}) {
     for (const Type type : {kBf16, kF16}) {
       const int64_t prefix = device.sized(100, 700, 5000);
-      expect_right(device, ExtendAttention(make, {.prefixes = {0, prefix, prefix / 2},
-                                                  .extends = {device.sized(70, 200, 450), 21, 1},
-                                                  .heads = size[0],
-                                                  .kv_heads = size[1],
-                                                  .dim = size[2],
-                                                  .value_dim = size[3],
-                                                  .type = type,
-                                                  .options = kSelected | kMaskedSlots,
-                                                  .k = device.sized(40, 100, 1100)}));
+      expect_right(device,
+                   ExtendAttention(make, {.prefixes = {0, prefix, prefix / 2},
+                                          .extends = {device.sized(70, 200, 450), 21, 1},
+                                          .heads = size[0],
+                                          .kv_heads = size[1],
+                                          .dim = size[2],
+                                          .value_dim = size[3],
+                                          .type = type,
+                                          .options = kSelected | kMaskedSlots,
+                                          .k = device.sized(40, 100, 1100)}),
+                   with_usual_kernel(device, type));
     }
   }
 }

@@ -52,6 +52,7 @@ test_sources += files(
   'every_operator_test.cpp',
   'extend_attention_test.cpp',
   'extend_masks_test.cpp',
+  'grouped_heads_test.cpp',
   'index_formats_test.cpp',
   'index_scores_test.cpp',
   'heads_test.cpp',

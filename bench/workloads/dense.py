@@ -1,5 +1,6 @@
 """Dense attention."""
 
+import numpy as np
 import torch
 
 import indexattn
@@ -35,8 +36,12 @@ def extend_attention(case: Case, data: Data) -> list[Arguments]:
 
 
 def selected_dense(case: Case, data: Data) -> list[Arguments]:
-    """A fresh prompt for each request, under a random selection."""
-    merits = data.normal(case.rows, case.context, dtype=torch.float32)
+    """A fresh prompt for each request, under a random selection or a real one."""
+    if "real" in case.tags:
+        bits = np.unpackbits(data.real("picks", case.rows, case.context), axis=1)
+        merits = torch.from_numpy(bits).to(data.device).float()
+    else:
+        merits = data.normal(case.rows, case.context, dtype=torch.float32)
     row_lens = data.ints(Batch(case).row_lens)
     return [
         {

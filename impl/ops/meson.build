@@ -61,6 +61,7 @@ cuda_sources = files(
   'index_scores/cuda/general.cu',
   'sparse_attention/cuda.cu',
   'sparse_attention/cuda/general.cu',
+  'sparse_attention/cuda/grouped/kernel.cu',
   'sparse_attention/cuda/merge.cu',
   'sparse_attention/cuda/mma16/compact.cu',
   'sparse_attention/cuda/mma16/usual.cu',

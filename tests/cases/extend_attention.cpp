@@ -177,6 +177,12 @@ bool may_combine(uint32_t options) {
          !(has(kTreeMask) && has(kSelected));
 }
 
+Options with_usual_kernel(const Device& device, Type type) {
+  if (type == kF32) return {.kernel = "extend_attention/general"};
+  return {.kernel =
+              device.tier() == IXA_TIER_SM_90A ? "extend_attention/wgmma" : "extend_attention/mma"};
+}
+
 ExtendAttention::ExtendAttention(Maker& make, ExtendShape shape)
     : scale(2 / std::sqrt(static_cast<double>(shape.dim))),
       logit_cap((shape.options & kLogitCap) != 0 ? 3 : 0),

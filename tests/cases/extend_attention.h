@@ -23,6 +23,9 @@ enum ExtendOption : uint32_t {
 
 bool may_combine(uint32_t options);
 
+// Asks for the GPU kernel that serves aligned rows of this type.
+Options with_usual_kernel(const Device& device, Type type);
+
 struct ExtendShape {
   Ints prefixes;
   Ints extends;

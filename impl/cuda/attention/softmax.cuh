@@ -153,10 +153,11 @@ __device__ __forceinline__ void decay_rows(float (&fragment)[kCount], const floa
 }
 
 // Writes one of a lane's two rows of an accumulator, times `factor`, to an aligned `row`. Every
-// lane takes part, and those whose row does not exist pass null.
+// lane takes part, and those whose row does not exist pass null. It writes `columns`, rounded up
+// to a multiple of 8.
 template <DType kOut, int kCount>
 __device__ __forceinline__ void store_row(std::byte* row, const float (&fragment)[kCount], int half,
-                                          float factor, int lane) {
+                                          float factor, int lane, int columns = 2 * kCount) {
   const int in_row = lane % 4;
   const auto pair = [&](int eighth) {
     return float2{fragment[4 * eighth + 2 * half] * factor,
@@ -165,7 +166,7 @@ __device__ __forceinline__ void store_row(std::byte* row, const float (&fragment
   if constexpr (kOut == DType::kF32) {
 #pragma unroll
     for (int i = 0; i < kCount / 4; ++i) {
-      if (row != nullptr) store(row + 8 * in_row + 32 * i, pair(i));
+      if (row != nullptr && 8 * i < columns) store(row + 8 * in_row + 32 * i, pair(i));
     }
   } else {
     // Neighbouring lanes trade pairs, so that a row's four lanes write a whole 32-byte sector.
@@ -176,7 +177,7 @@ __device__ __forceinline__ void store_row(std::byte* row, const float (&fragment
       const uint32_t left = pack_pair<kOut>(pair(i).x, pair(i).y);
       const uint32_t right = pack_pair<kOut>(pair(i + 1).x, pair(i + 1).y);
       const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
-      if (row != nullptr)
+      if (row != nullptr && 8 * i < (odd ? columns - 8 : columns))
         store(row + offset + 16 * i, odd ? uint2{traded, right} : uint2{left, traded});
     }
   }

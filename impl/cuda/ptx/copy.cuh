@@ -139,6 +139,10 @@ __device__ __forceinline__ float load_shared_float(uint32_t from) {
   return __uint_as_float(load4_shared(from));
 }
 
+__device__ __forceinline__ void store4_shared(uint32_t to, uint32_t v) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(to), "r"(v) : "memory");
+}
+
 __device__ __forceinline__ void store16_shared(uint32_t to, uint4 v) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z),
                "r"(v.w)

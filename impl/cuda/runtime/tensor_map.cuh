@@ -23,16 +23,16 @@ inline bool fits_tensor_map(MapAxis axis) {
   return axis.count == 1 || (axis.count > 1 && axis.count <= kInt32Max && stride_fits);
 }
 
-// Describes [pages, rows, 128 bytes], to be copied `box_rows` rows at a time. A kernel takes the
-// result as a __grid_constant__ parameter.
+// Describes [pages, rows, row_bytes], to be copied 128 bytes of `box_rows` rows at a time. A kernel
+// takes the result as a __grid_constant__ parameter.
 inline CUtensorMap swizzled_rows_map(const std::byte* data, MapAxis rows, MapAxis pages,
-                                     int box_rows) {
+                                     int box_rows, cuuint64_t row_bytes = kMapRowBytes) {
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       driver_function("cuTensorMapEncodeTiled"));
   const auto stride = [](MapAxis axis) -> cuuint64_t {
     return axis.count > 1 ? axis.stride : kMapRowBytes;
   };
-  const cuuint64_t sizes[] = {kMapRowBytes, static_cast<cuuint64_t>(rows.count),
+  const cuuint64_t sizes[] = {row_bytes, static_cast<cuuint64_t>(rows.count),
                               static_cast<cuuint64_t>(pages.count)};
   const cuuint64_t strides[] = {stride(rows), stride(pages)};
   const cuuint32_t box[] = {kMapRowBytes, static_cast<cuuint32_t>(box_rows), 1};
@@ -52,13 +52,13 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Copies the box that starts at `row` of `page`. Rows past the end arrive as zeros.
+// Copies the box that starts at `byte` of `row` of `page`. What lies past an end arrives as zeros.
 __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, int row, int page,
-                                         Mbarrier& landed, L2Policy policy) {
+                                         Mbarrier& landed, L2Policy policy, int byte = 0) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(row), "r"(page), "r"(shared_address(&landed)), "l"(policy.bits)
+      " [%0], [%1, {%6, %2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(row), "r"(page), "r"(shared_address(&landed)), "l"(policy.bits), "r"(byte)
       : "memory");
 }
 

@@ -5,25 +5,24 @@
 namespace ixa::cuda::extend_attention {
 namespace {
 
-ExtendKernel tensor_core_kernel(const Device& device, const ExtendAttentionParams& p) {
-  return device.tier == Tier::kSm90a ? sm90_extend_kernel(device, p) : mma_extend_kernel(device, p);
-}
-
-bool fits_tensor_cores(const ExtendAttentionParams& p) {
-  constexpr int kChunk = 16;
-  // Their quick tanh errs by about 2e-7, which the cap multiplies.
+bool suits_mma(const Device& device, const ExtendAttentionParams& p) {
+  // The tensor-core kernels' quick tanh errs by about 2e-7, which the cap multiplies.
   constexpr float kLargestCap = 256;
-  return p.query.aligned(kChunk) && p.key.aligned(kChunk) && p.value.aligned(kChunk) &&
-         p.key_cache.aligned(kChunk) && p.value_cache.aligned(kChunk) && p.out.aligned(kChunk) &&
-         p.cache_slots <= kInt32Max && p.logit_cap <= kLargestCap && !p.needs_bit_mask();
+  return mma_extend_kernel(device, p) && p.cache_slots <= kInt32Max && p.logit_cap <= kLargestCap;
 }
 
 bool suits_wgmma(const Device& device, const ExtendAttentionParams& p) {
-  return device.tier == Tier::kSm90a && sm90_extend_kernel(device, p) && fits_tensor_cores(p);
+  return device.has_wgmma() && suits_mma(device, p) && has_aligned_rows(p);
 }
 
-bool suits_mma(const Device& device, const ExtendAttentionParams& p) {
-  return device.tier != Tier::kSm90a && mma_extend_kernel(device, p) && fits_tensor_cores(p);
+// The same call, for at most `count` of the values' columns from `first`.
+ExtendAttentionParams columns_of(ExtendAttentionParams p, int first, int count) {
+  const int64_t bytes = first * size_of(p.query.dtype);
+  p.value.data = advance(p.value.data, bytes);
+  p.value_cache.data = advance(p.value_cache.data, bytes);
+  p.out.data += bytes;
+  p.value_dim = smaller(p.value_dim - first, count);
+  return p;
 }
 
 template <auto kDescribe>
@@ -31,17 +30,20 @@ void plan_and_attend(const Call& call, const ExtendAttentionParams& p) {
   const ExtendKernel kernel = kDescribe(call.device, p);
   Call attention = call;
   if (p.needs_bit_mask()) attention.faults = {};
-  // A call with no rows still has one pass, whose plan reports the requests' faults.
   const int rows = pass_rows(call, p, kernel.tiling);
+  // A call with no rows still has one pass, whose plan reports the requests' faults.
   for (int first = 0; first == 0 || first < p.tokens; first += rows) {
-    const Plan plan = make_plan(call, p, kernel.tiling, {first, first + rows});
-    kernel.enqueue(attention, p, plan);
-    finish_plan(call, p, plan);
+    for (int column = 0; column < p.value_dim; column += kernel.columns) {
+      const ExtendAttentionParams piece = columns_of(p, column, kernel.columns);
+      const Plan plan = make_plan(call, piece, kernel.tiling, {first, first + rows});
+      kernel.enqueue(attention, piece, plan);
+      finish_plan(call, piece, plan);
+    }
   }
 }
 
 constexpr Kernel<ExtendAttentionParams> kKernels[] = {
-    {"wgmma", plan_and_attend<sm90_extend_kernel>, suits_wgmma},
+    {"wgmma", plan_and_attend<wgmma_extend_kernel>, suits_wgmma},
     {"mma", plan_and_attend<mma_extend_kernel>, suits_mma},
     {"general", plan_and_attend<general_extend_kernel>},
 };
@@ -50,12 +52,17 @@ constexpr Kernel<ExtendAttentionParams> kKernels[] = {
 
 KernelTable<ExtendAttentionParams> kernels() { return kKernels; }
 
-// For either kernel, since the addresses decide between them.
+// For every kernel, since the addresses decide between them.
 WorkspaceSize workspace_size(const Device& device, const ExtendAttentionParams& p) {
-  const WorkspaceSize general = plan_bytes(p, general_extend_kernel(device, p).tiling);
-  const ExtendKernel kernel = tensor_core_kernel(device, p);
-  const WorkspaceSize tuned = kernel ? plan_bytes(p, kernel.tiling) : WorkspaceSize{};
-  return {larger(general.minimum, tuned.minimum), larger(general.preferred, tuned.preferred)};
+  const auto general = general_extend_kernels(device);
+  WorkspaceSize most;
+  for (const ExtendKernel& kernel :
+       {general[0], general[1], mma_extend_kernel(device, p),
+        device.has_wgmma() ? wgmma_extend_kernel(device, p) : ExtendKernel{}}) {
+    const WorkspaceSize size = kernel ? plan_bytes(p, kernel.tiling) : WorkspaceSize{};
+    most = {larger(most.minimum, size.minimum), larger(most.preferred, size.preferred)};
+  }
+  return most;
 }
 
 }  // namespace ixa::cuda::extend_attention

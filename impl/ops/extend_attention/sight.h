@@ -2,6 +2,8 @@
 // and its makers report every fault of a pick or a slot, so attention itself reports none.
 #pragma once
 
+#include <type_traits>
+
 #include "impl/ops/extend_attention/params.h"
 
 namespace ixa {
@@ -26,34 +28,54 @@ class Sight {
   IXA_INLINE void for_each_seen(int64_t begin, int64_t end, int thread, const Mark& mark) const {
     begin = larger(begin, begin_);
     end = larger(smaller(end, end_), begin);
-    if (p_.selected) return walk_picks<kThreads>(begin, end, thread, mark);
+    if (p_.selected) {
+      return p_.selected.wide ? walk_picks<int64_t, kThreads>(begin, end, thread, mark)
+                              : walk_picks<int32_t, kThreads>(begin, end, thread, mark);
+    }
     const int depth = p_.tree_mask.depth(b_, token_);
     for (int64_t position = begin + thread; position < end; position += kThreads) {
-      if (sees_in_tree(depth, position - request_.prefix) && has_key(position)) mark(position);
+      const int64_t key = position - request_.prefix;
+      if (sees_in_tree(depth, key) && (key >= 0 || holds(request_.slots[position]))) mark(position);
     }
   }
 
  private:
-  template <int kThreads, typename Mark>
+  // A GPU thread loads a batch of picks, and then of their slots, before it uses any.
+  template <typename Pick, int kThreads, typename Mark>
   IXA_INLINE void walk_picks(int64_t begin, int64_t end, int thread, const Mark& mark) const {
-    constexpr int kInFlight = kThreads > 1 ? 8 : 1;
-    const IntVector picks = p_.selected.row(request_.first_row + token_);
+    using Position = std::make_unsigned_t<Pick>;
+    constexpr int kBatch = kThreads > 1 ? 64 / sizeof(Pick) : 1;
+    constexpr int kSlotBatch = smaller(kBatch, 4);
+    const auto inside = [=](Pick pick) {
+      return static_cast<Position>(pick) - static_cast<Position>(begin) <
+             static_cast<Position>(end - begin);
+    };
+    const IntVector row = p_.selected.row(request_.first_row + token_);
     const auto k = static_cast<int>(p_.selected.columns);
-    for (int first = thread; first < k; first += kInFlight * kThreads) {
-      FetchedInt fetched[kInFlight];
-      for (int i = 0; i < kInFlight; ++i) {
-        const int at = first + i * kThreads;
-        fetched[i] = at < k ? picks.fetch(at) : FetchedInt{-1, -1, picks.wide};
+    Pick largest = -1;
+    for (int first = thread; first < k; first += kBatch * kThreads) {
+      const std::byte* batch = row.data + first * row.stride;
+      Pick picks[kBatch];
+      for (int i = 0; i < kBatch; ++i) {
+        picks[i] = i * kThreads < k - first ? load<Pick>(batch + i * kThreads * row.stride) : -1;
       }
-      for (const FetchedInt& pick : fetched) {
-        const int64_t position = pick.value();
-        if (position >= begin && position < end) {
-          if (has_key(position)) mark(position);
-        } else if (position >= length_) {
-          faults_.report(Fault::kPosition, b_);
+      for (const Pick pick : picks) largest = larger(largest, pick);
+      for (int base = 0; base < kBatch; base += kSlotBatch) {
+        if (begin >= request_.prefix) continue;
+        FetchedInt slots[kSlotBatch];
+        const auto cached = [&](int i) { return inside(picks[i]) && picks[i] < request_.prefix; };
+        for (int i = 0; i < kSlotBatch; ++i) {
+          if (cached(base + i)) slots[i] = request_.slots.fetch(picks[base + i]);
+        }
+        for (int i = 0; i < kSlotBatch; ++i) {
+          if (cached(base + i) && !holds(slots[i].value())) picks[base + i] = -1;
         }
       }
+      for (const Pick pick : picks) {
+        if (inside(pick)) mark(pick);
+      }
     }
+    if (largest >= length_) faults_.report(Fault::kPosition, b_);
   }
 
   // `key` counts from the first new token.
@@ -63,9 +85,8 @@ class Sight {
     return depth + 1 < p_.window || depth - p_.tree_mask.depth(b_, key) < p_.window;
   }
 
-  IXA_INLINE bool has_key(int64_t position) const {
-    return position >= request_.prefix ||
-           faults_.in_range(request_.slots[position], p_.cache_slots, Fault::kSlot, b_);
+  IXA_INLINE bool holds(int64_t slot) const {
+    return faults_.in_range(slot, p_.cache_slots, Fault::kSlot, b_);
   }
 
   const ExtendAttentionParams& p_;

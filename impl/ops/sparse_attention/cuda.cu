@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "impl/cuda/attention/partials.cuh"
+#include "impl/ops/sparse_attention/cuda/grouped/kernel.h"
 #include "impl/ops/sparse_attention/cuda/kernels.h"
 #include "impl/ops/sparse_attention/cuda/plan.cuh"
 
@@ -146,9 +147,13 @@ constexpr Kernel<SparseAttentionParams> tiled(const char* name) {
 }
 
 constexpr Kernel<SparseAttentionParams> kKernels[] = {
-    tiled<describe_wgmma64>("wgmma64"),       tiled<describe_mma64>("mma64"),
-    tiled<describe_wgmma16>("wgmma16"),       tiled<describe_mma16>("mma16"),
-    tiled<describe_mma16_bulk>("mma16_bulk"), {"general", attend_general},
+    tiled<describe_wgmma64>("wgmma64"),
+    tiled<describe_mma64>("mma64"),
+    tiled<describe_wgmma16>("wgmma16"),
+    tiled<describe_mma16>("mma16"),
+    tiled<describe_mma16_bulk>("mma16_bulk"),
+    {"grouped", attend_grouped, suits_grouped},
+    {"general", attend_general},
 };
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace ixa::cuda::extend_attention {
 namespace {
 
 constexpr int kThreads = BitMask::kSpanWords;  // Each packs one word of a span.
-constexpr int kBlocksPerMultiprocessor = 10;
+constexpr int kBlocksPerMultiprocessor = 9;
 constexpr int kMarkedKeys = 4 * BitMask::kSpanKeys;  // At a time.
 constexpr int kSpanChunks = BitMask::kSpanKeys / sizeof(uint4);
 
@@ -24,8 +24,14 @@ __device__ __forceinline__ uint32_t pack_bytes(uint4 bytes) {
 __device__ __forceinline__ void store_span(const BitMask& mask, int row, unsigned first,
                                            const uint4* marks) {
   const unsigned cell = threadIdx.x / BitMask::kCellWords;
-  const uint32_t word = pack_bytes(marks[2 * threadIdx.x]) | pack_bytes(marks[2 * threadIdx.x + 1])
-                                                                 << 16;
+  const uint32_t in_order =
+      pack_bytes(marks[2 * threadIdx.x]) | pack_bytes(marks[2 * threadIdx.x + 1]) << 16;
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 0; i < BitMask::kCellWords; ++i) {
+    const uint32_t keys = __shfl_sync(kAllLanes, in_order, i, BitMask::kCellWords);
+    word |= keys_of_lane(keys, lane_id()) << 8 * i;
+  }
   mask.word(row, first + cell * BitMask::kCellKeys, threadIdx.x % BitMask::kCellWords) = word;
   // A warp has 8 cells, which are a byte of the summary.
   const uint32_t cells = __reduce_or_sync(kAllLanes, word != 0 ? 1U << cell % 8 : 0);
@@ -60,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       for (int i = threadIdx.x; i < spans * kSpanChunks; i += kThreads) marks[i] = {};
       __syncthreads();
       sight.for_each_seen<kThreads>(first, first + kMarkedKeys, threadIdx.x, [&](unsigned at) {
-        reinterpret_cast<uint8_t*>(marks)[BitMask::bit_of(at - first)] = 1;
+        reinterpret_cast<uint8_t*>(marks)[at - first] = 1;
       });
       __syncthreads();
       for (int span = 0; span < spans; ++span) {

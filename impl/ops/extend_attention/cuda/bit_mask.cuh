@@ -9,6 +9,13 @@
 
 namespace ixa::cuda::extend_attention {
 
+// From a bit for each of 32 keys, the 8 bits of those that a lane has in an accumulator.
+__device__ __forceinline__ uint32_t keys_of_lane(uint32_t keys, int lane) {
+  constexpr uint32_t kPairs = 0x03030303;
+  constexpr uint32_t kJoinPairs = 0x01041040;  // A factor that joins them in the top byte.
+  return (keys >> 2 * (lane % 4) & kPairs) * kJoinPairs >> 24;
+}
+
 struct BitMask {
   static constexpr int kCellKeys = 128;
   static constexpr int kCellWords = 4;
@@ -33,10 +40,6 @@ struct BitMask {
 
   IXA_INLINE explicit operator bool() const { return cells != nullptr; }
 
-  // The number of a position's bit among its token's words. Only the low 7 bits change.
-  __device__ __forceinline__ static unsigned bit_of(unsigned position) {
-    return (position & ~126U) | (position & 6) << 4 | (position & 120) >> 2;
-  }
   // A mask is at most 2^28 bytes, so its offsets fit 32 bits.
   __device__ __forceinline__ uint32_t& word(int row, unsigned position, int c) const {
     return cells[(position / kCellKeys * rows + row) * kCellWords + c];
@@ -45,7 +48,8 @@ struct BitMask {
     return summary[position / kSpanKeys * rows + row];
   }
   __device__ __forceinline__ bool has(int row, unsigned position) const {
-    return (word(row, position, position / 2 % 4) >> bit_of(position) % 32 & 1) != 0;
+    return (word(row, position, position / 2 % 4) >> (position / 8 % 16 * 2 + position % 2) & 1) !=
+           0;
   }
 };
 

@@ -1,8 +1,9 @@
 // What is left after the items: merging split rows, and restoring scrubbed values.
 //
-// On tensor cores a masked key has weight 0, and 0 x NaN would reach the result. So where the rows
-// of a tile see different keys, the kernels replace each value that is not finite with 0. Here the
-// rows that do see such a value get it back.
+// On tensor cores a masked key has weight 0, and 0 x NaN would reach the result. So an item whose
+// sums are not finite is attended again, carefully: where the rows of a tile see different keys,
+// each value that is not finite is replaced with 0. Here the rows that do see such a value get it
+// back.
 #include "impl/cuda/attention/merge.cuh"
 #include "impl/cuda/runtime/launch.cuh"
 #include "impl/ops/extend_attention/cuda/plan.cuh"
@@ -61,8 +62,9 @@ __device__ void merge_splits(const ExtendAttentionParams& p, const Plan& plan, i
 __global__ void __launch_bounds__(kWarps* kWarp)
     finish_extend(const __grid_constant__ ExtendAttentionParams p,
                   const __grid_constant__ Plan plan) {
-  wait_for_inputs();
+  // This kernel usually has nothing to do, so the next one should be ready to start as it ends.
   release_dependents();
+  wait_for_inputs();
   const PlanTotals totals = *plan.totals;
   const int64_t first = int64_t{blockIdx.x} * kWarps + warp_id();
   const int64_t step = int64_t{gridDim.x} * kWarps;
@@ -90,7 +92,9 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 void finish_plan(const Call& call, const ExtendAttentionParams& p, const Plan& plan) {
   const int64_t blocks = smaller<int64_t>(p.tokens * p.heads / kWarps + 1,
                                           call.device.multiprocessors * kBlocksPerMultiprocessor);
-  launch<finish_extend>(call, {capped_blocks(blocks), kWarps * kWarp}, p, plan);
+  launch<finish_extend>(
+      call, {.grid = capped_blocks(blocks), .threads = kWarps * kWarp, .most_shared = true}, p,
+      plan);
 }
 
 }  // namespace ixa::cuda::extend_attention

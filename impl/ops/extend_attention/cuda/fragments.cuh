@@ -15,10 +15,9 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
 // How products become logits in units of log2.
 struct LogitRule {
   float factor;   // Positive, so that it keeps the order and the masks; applied last.
-  bool reshapes;  // Whether the products are first multiplied by `inner`, and capped if there is
-                  // one.
+  bool reshapes;  // Whether the products are first multiplied by `inner`, and then capped.
   float inner;
-  float cap;
+  float cap;  // 0: none.
 
   static LogitRule of(const ExtendAttentionParams& p) {
     if (p.logit_cap > 0) return {kLog2E, true, 2 * kLog2E * p.scale / p.logit_cap, p.logit_cap};
@@ -38,47 +37,121 @@ struct LogitRule {
   }
 };
 
-// Bits from..to - 1 of a word, wherever they lie.
+// Bits from..to - 1 of a word, for numbers from 0 to 32.
 __device__ __forceinline__ uint32_t bit_range(int from, int to) {
-  return __funnelshift_lc(0, ~0U, max(from, 0)) & ~__funnelshift_lc(0, ~0U, max(to, 0));
+  return __funnelshift_lc(0, ~0U, from) & ~__funnelshift_lc(0, ~0U, to);
 }
 
-// Sets to -inf the products of keys that are absent, or that their row does not see.
-template <int kCount>
-__device__ __forceinline__ void mask_products(const ExtendAttentionParams& p, const Plan& plan,
-                                              const Item& item,
-                                              const uint32_t (&present)[kLoadWarps], int first_row,
-                                              int first_key, float (&products)[kCount]) {
-  constexpr int kKeys = 2 * kCount;
+// For each of a lane's two rows, a bit for each of its products, in their order.
+struct Visible {
+  uint32_t bits[2];
+};
+
+// Rows past the item's take its last token.
+__device__ __forceinline__ int token_of_lane(const Plan& plan, const Item& item, int first_row,
+                                             int lane, int half) {
+  return min(item.row(plan, first_row + lane / 4 + 8 * half).token, item.last_token);
+}
+
+// The bit mask's words for a tile. Loads return in order, behind any copies in flight, so kernels
+// fetch these well before they need them.
+template <int kKeys>
+struct MaskWords {
+  uint32_t words[2] = {};
+
+  // For an item that has tiles. One past its last stands for the last.
+  __device__ __forceinline__ void fetch(const Plan& plan, const Item& item, int first_row,
+                                        int tile) {
+    if (!plan.mask) return;
+    tile = min(tile, item.key_tiles - 1);
+    const int lane = fresh_lane_id();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = plan.mask_row(item.request, token_of_lane(plan, item, first_row, lane, half));
+      words[half] = plan.mask.word(row, item.position_of(tile * kKeys), lane % 4);
+    }
+  }
+  __device__ __forceinline__ Visible visible(const Item& item, int tile) const {
+    const unsigned shift = item.position_of(tile * kKeys) % BitMask::kCellKeys / 4;
+    return {{words[0] >> shift, words[1] >> shift}};
+  }
+};
+
+// By the causal rule, the window and the tree mask, among the keys that are present. present(w)
+// gives KeyNotes::present of loading warp w.
+template <int kKeys, typename Present>
+__device__ __forceinline__ Visible visible_by_rules(const ExtendAttentionParams& p,
+                                                    const Plan& plan, const Item& item,
+                                                    const Present& present, int first_row,
+                                                    int first_key) {
   constexpr int kRun = KeyLoader<kKeys>::kRun;
   constexpr int kWordKeys = smaller(kKeys, 32);
   const int lane = fresh_lane_id();
   const int column = 2 * (lane % 4);
+  uint32_t own_present = 0;
+#pragma unroll
+  for (int first = 0; first < kKeys; first += kWordKeys) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < kWordKeys; i += kRun) word |= present((first + i) / kRun) << i;
+    own_present |= keys_of_lane(word, lane) << first / 4;
+  }
+  // How many of the lane's keys lie before `key`.
+  const auto before = [&](int key) {
+    const int offset = min(max(key, first_key), first_key + kKeys) - first_key;
+    return offset / 8 * 2 + min(max(offset % 8 - column, 0), 2);
+  };
+  Visible visible;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int token = min(item.row(plan, first_row + lane / 4 + 8 * half).token, item.last_token);
+    const int token = token_of_lane(plan, item, first_row, lane, half);
     const Interval seen = keys_seen(p, item.request, token, token);
-#pragma unroll
-    for (int first = 0; first < kKeys; first += kWordKeys) {
-      const int key = first_key + first;
-      uint32_t visible = 0;
-#pragma unroll
-      for (int i = 0; i < kWordKeys; i += kRun) visible |= present[(first + i) / kRun] << i;
-      visible &= bit_range(seen.begin - key, seen.end - key);
-      if (p.tree_mask) {
-        for (uint32_t left = visible & 0x03030303U << column & bit_range(-key, 32); left != 0;
-             left &= left - 1) {
-          const int bit = __ffs(static_cast<int>(left)) - 1;
-          if (!p.tree_mask.visible(item.b, token, key + bit)) visible ^= 1U << bit;
-        }
-      }
-      visible >>= column;
-#pragma unroll
-      for (int i = 0; i < kWordKeys / 4; ++i) {
-        float& product = products[(first / 8 + i / 2) * 4 + 2 * half + i % 2];
-        if ((visible >> (i / 2 * 8 + i % 2) & 1) == 0) product = -kInfinity;
-      }
+    uint32_t& bits = visible.bits[half] =
+        own_present & bit_range(before(seen.begin), before(seen.end));
+    if (!p.tree_mask) continue;
+    for (uint32_t left = bits & bit_range(before(0), 32); left != 0; left &= left - 1) {
+      const int bit = __ffs(static_cast<int>(left)) - 1;
+      const int key = first_key + bit / 2 * 8 + column + bit % 2;
+      if (!p.tree_mask.visible(item.b, token, key)) bits ^= 1U << bit;
     }
+  }
+  return visible;
+}
+
+template <int kCount>
+__device__ __forceinline__ void hide(float (&products)[kCount], const Visible& visible) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int bit = 0; bit < kCount / 2; ++bit) {
+      float& product = products[bit / 2 * 4 + 2 * half + bit % 2];
+      if ((visible.bits[half] & 1U << bit) == 0) product = -kInfinity;
+    }
+  }
+}
+
+// A value that is not finite spoils its column in every row, even at weight 0, so one row tells.
+template <int kCount>
+__device__ __forceinline__ bool values_were_finite(const float (&sums)[kCount]) {
+  float zeros[2] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (half_of(i) == 0) zeros[i % 2] = fmaf(sums[i], 0, zeros[i % 2]);
+  }
+  return zeros[0] == zeros[1];
+}
+
+// store_row() for any number of columns at any alignment.
+template <DType kType, int kCount>
+__device__ __forceinline__ void store_numbers(std::byte* row, const float (&sums)[kCount], int half,
+                                              float factor, int lane, int columns) {
+  const int first = 2 * (lane % 4);
+  const int left = row != nullptr ? columns - first : 0;
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i) {
+    const int column = i / 2 * 8 + i % 2;
+    if (column >= left) continue;
+    store_float(row, kType, first + column, sums[i / 2 * 4 + 2 * half + i % 2] * factor);
   }
 }
 
@@ -87,8 +160,9 @@ template <DType kType, int kCount>
 __device__ __forceinline__ void store_results(const ExtendAttentionParams& p, const Plan& plan,
                                               const Item& item, int first_row, int first_column,
                                               const LazySoftmax& softmax,
-                                              const float (&sums)[kCount]) {
+                                              const float (&sums)[kCount], bool aligned) {
   const int lane = fresh_lane_id();
+  const int columns = p.value_dim - first_column;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int r = first_row + lane / 4 + 8 * half;
@@ -100,9 +174,14 @@ __device__ __forceinline__ void store_results(const ExtendAttentionParams& p, co
     }
     if (__any_sync(kAllLanes, item.splits > 1)) {
       store_row<DType::kF32>(ixa::advance(result.out, 4 * first_column), sums, half, result.factor,
-                             lane);
+                             lane, columns);
+      continue;
+    }
+    std::byte* out = ixa::advance(result.out, kNumberBytes * first_column);
+    if (aligned) {
+      store_row<kType>(out, sums, half, result.factor, lane, columns);
     } else {
-      store_row<kType>(ixa::advance(result.out, 2 * first_column), sums, half, result.factor, lane);
+      store_numbers<kType>(out, sums, half, result.factor, lane, columns);
     }
   }
 }

@@ -5,7 +5,8 @@
 namespace ixa::cuda::extend_attention {
 namespace {
 
-constexpr int kBlocksPerMultiprocessor = 4;
+using Short = general::Block<4>;
+using Tall = general::Block<8>;
 
 // An item as a Problem of attention/general.cuh.
 struct ExtendProblem {
@@ -23,27 +24,39 @@ struct ExtendProblem {
   __device__ int key_end() const { return item.keys.end; }
   __device__ Format format(int /*first_key*/) const { return Format::of(p.query.dtype, p.dim); }
 
-  __device__ float query(int r, int i) const {
+  __device__ DType query_dtype() const { return p.query.dtype; }
+  __device__ int query_dim() const { return p.dim; }
+
+  __device__ int next_tile(int first_key) const {
+    const int tile = (first_key - item.first_tile_key) / general::kKeys;
+    const int next = TileWalk<general::kKeys>(plan, item, tile).after(tile);
+    return next < item.key_tiles ? first_key + (next - tile) * general::kKeys : item.keys.end;
+  }
+  __device__ QueryPieces query(int r) const {
     const auto [token, head] = item.row(plan, r);
-    return load_float(p.query.row(item.request.first_row + token, head), p.query.dtype, i);
+    return {p.query.row(item.request.first_row + token, head)};
   }
   __device__ KeyRows key_rows(int key) const {
     if (key < item.keys.begin) return {};
     return find_key(p, item.request, item.b, item.kv_head, key, faults);
+  }
+  __device__ bool sees_all(int first_key) const {
+    return item.even.covers(first_key, general::kKeys);
   }
   __device__ bool visible(int r, int key) const {
     return sees(p, plan, item.request, item.b, item.row(plan, r).token, key);
   }
   __device__ float logit(float product) const {
     const float scaled = product * p.scale;
-    return (p.logit_cap > 0 ? p.logit_cap * tanhf(scaled / p.logit_cap) : scaled) * kLog2E;
+    return __fmul_rn(p.logit_cap > 0 ? p.logit_cap * tanhf(scaled / p.logit_cap) : scaled, kLog2E);
   }
   __device__ RowResult finish(int r, float max, float sum) const {
     return finish_row(p, plan, item, r, max, sum, lane_id() == 0);
   }
 };
 
-__global__ void __launch_bounds__(general::kThreads, kBlocksPerMultiprocessor)
+template <typename Block>
+__global__ void __launch_bounds__(general::kThreads, Block::kResident)
     extend_general(const __grid_constant__ ExtendAttentionParams p,
                    const __grid_constant__ Plan plan, const Faults faults) {
   __shared__ Item item;
@@ -53,21 +66,34 @@ __global__ void __launch_bounds__(general::kThreads, kBlocksPerMultiprocessor)
   for (int64_t index = blockIdx.x; index < items; index = claim_item_together(plan)) {
     if (warp_id() == 0) publish_item(p, plan, index, item);
     __syncthreads();
-    general::attend(ExtendProblem{p, plan, faults, item});
+    general::attend<Block>(ExtendProblem{p, plan, faults, item});
   }
 }
 
+template <typename Block>
 void enqueue_general(const Call& call, const ExtendAttentionParams& p, const Plan& plan) {
-  launch<extend_general>(
-      call, {plan_blocks(p, plan.tiling), general::kThreads, general::shared_bytes(p.value_dim)}, p,
-      plan, call.faults);
+  launch<extend_general<Block>>(
+      call, {plan_blocks(p, plan.tiling), general::kThreads, sizeof(Block)}, p, plan, call.faults);
+}
+
+template <typename Block>
+ExtendKernel kernel_of(const Device& device) {
+  return {{Block::kRows, general::kKeys, general::resident_blocks<Block>(device)},
+          kMaxHeadDim,
+          enqueue_general<Block>};
 }
 
 }  // namespace
 
-ExtendKernel general_extend_kernel(const Device& device, const ExtendAttentionParams& /*p*/) {
-  return {{general::kRows, general::kKeys, device.multiprocessors * kBlocksPerMultiprocessor},
-          enqueue_general};
+std::array<ExtendKernel, 2> general_extend_kernels(const Device& device) {
+  return {kernel_of<Short>(device), kernel_of<Tall>(device)};
+}
+
+// The two give a row the same bytes, so the batch may choose between them.
+ExtendKernel general_extend_kernel(const Device& device, const ExtendAttentionParams& p) {
+  const bool many_rows = p.tokens * (p.heads / p.kv_heads) > p.requests * Short::kRows;
+  return many_rows && p.value_dim <= Tall::kColumns ? kernel_of<Tall>(device)
+                                                    : kernel_of<Short>(device);
 }
 
 }  // namespace ixa::cuda::extend_attention

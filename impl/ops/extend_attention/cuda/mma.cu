@@ -1,5 +1,16 @@
-// extend_attention on sm_80's tensor cores. Every warp loads and multiplies: while a tile of keys
-// becomes weights, its values and the next keys are on their way.
+// extend_attention on mma.sync. Every warp loads and multiplies:
+//
+//   for each item: copy Q and the first K
+//     for each tile of keys:
+//       wait for K; barrier A; start copying V and the next K
+//       P = softmax(Q K^T)
+//       wait for V; barrier B; O += P V
+//     write O
+//
+//   Barrier  Publishes        Frees
+//   A        K and its notes  V, and the other stage of K
+//   B        V
+#include "impl/cuda/attention/panel_products.cuh"
 #include "impl/cuda/runtime/launch.cuh"
 #include "impl/ops/extend_attention/cuda/fragments.cuh"
 #include "impl/ops/extend_attention/cuda/kernels.cuh"
@@ -22,59 +33,16 @@ struct Shape {
   static constexpr int kColumns = kValueDim / kValueParts;
   static constexpr int kRows = 16 * kSlabs * kLoadWarps / kValueParts;
   using Thin = Shape<kDim, kValueDim, kKeys, 1, kValueParts>;  // Gives a row the same bytes.
-  using Queries = Tile<kRows, kDim>;
-  using Keys = Tile<kKeys, kDim>;
-  using Values = Tile<kKeys, kValueDim>;
+  using Queries = PanelTile<kRows, kDim>;
+  using Keys = PanelTile<kKeys, kDim>;
+  using Values = PanelTile<kKeys, kValueDim>;
 };
-
-// The address of a lane's row for load_matrices, `step` times 16 columns after `first`'s.
-template <typename T>
-__device__ __forceinline__ uint32_t step_right(uint32_t first, int step) {
-  return (first ^ step % 4 * 32) + step / 4 * T::kPanelBytes;
-}
-
-constexpr int kSlabBytes = 16 * kPanelRowBytes;
-
-// Adds a * b to columns 16i..16i + 15 of a slab.
-template <DType kType, int kCount>
-__device__ __forceinline__ void mma_pair(float (&slab)[kCount], int i, const uint32_t (&a)[4],
-                                         const uint32_t (&b)[4]) {
-  mma<kType>(reinterpret_cast<float(&)[4]>(slab[8 * i]), a, b[0], b[1]);
-  mma<kType>(reinterpret_cast<float(&)[4]>(slab[8 * i + 4]), a, b[2], b[3]);
-}
-
-template <DType kType, typename S>
-__device__ __forceinline__ void multiply_keys(uint32_t queries, uint32_t keys,
-                                              float (&products)[S::kSlabs][S::kKeys / 2]) {
-  memset(products, 0, sizeof products);
-  const int lane = fresh_lane_id();
-  queries += swizzled(lane % 16, lane / 16);
-  keys += swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2);
-#pragma unroll
-  for (int step = 0; step < S::kDim / 16; ++step) {
-    uint32_t q[S::kSlabs][4];
-#pragma unroll
-    for (int slab = 0; slab < S::kSlabs; ++slab) {
-      load_matrices(q[slab], step_right<typename S::Queries>(queries, step) + slab * kSlabBytes);
-    }
-#pragma unroll
-    for (int i = 0; i < S::kKeys / 16; ++i) {
-      uint32_t k[4];
-      load_matrices(k, step_right<typename S::Keys>(keys, step) + i * kSlabBytes);
-#pragma unroll
-      for (int slab = 0; slab < S::kSlabs; ++slab) mma_pair<kType>(products[slab], i, q[slab], k);
-    }
-  }
-}
-
-template <typename S>
-using Weights = uint32_t[S::kKeys / 16][S::kSlabs][4];
 
 // All at once, which frees half of the products' registers for loading values ahead.
 template <DType kType, typename S>
 __device__ __forceinline__ void weigh(LazySoftmax (&softmax)[S::kSlabs],
                                       const float (&products)[S::kSlabs][S::kKeys / 2],
-                                      float factor, Weights<S>& weights) {
+                                      float factor, panels::Weights<S>& weights) {
 #pragma unroll
   for (int i = 0; i < S::kKeys / 16; ++i) {
 #pragma unroll
@@ -86,25 +54,6 @@ __device__ __forceinline__ void weigh(LazySoftmax (&softmax)[S::kSlabs],
   for (LazySoftmax& one : softmax) asm volatile("" : "+f"(one.sum[0]), "+f"(one.sum[1]));
 }
 
-template <DType kType, typename S>
-__device__ __forceinline__ void multiply_values(const Weights<S>& weights, uint32_t values,
-                                                float (&sums)[S::kSlabs][S::kColumns / 2]) {
-  const int lane = fresh_lane_id();
-  values += swizzled(lane % 16, lane / 16);
-#pragma unroll
-  for (int i = 0; i < S::kKeys / 16; ++i) {
-#pragma unroll
-    for (int step = 0; step < S::kColumns / 16; ++step) {
-      uint32_t v[4];
-      load_matrices_transposed(v, step_right<typename S::Values>(values, step) + i * kSlabBytes);
-#pragma unroll
-      for (int slab = 0; slab < S::kSlabs; ++slab) {
-        mma_pair<kType>(sums[slab], step, weights[i][slab], v);
-      }
-    }
-  }
-}
-
 // Kept in shared memory, to leave the registers to the sums.
 template <int kKeys>
 struct Bookkeeping {
@@ -113,8 +62,9 @@ struct Bookkeeping {
   int2 slots[kKeys];  // The token table's entries for the next tile of keys.
 };
 
+// Returns whether this thread's sums are finite.
 template <DType kType, typename S>
-__device__ __forceinline__ void attend(const ExtendAttentionParams& p, const Plan& plan,
+__device__ __forceinline__ bool attend(const ExtendAttentionParams& p, const Plan& plan,
                                        const LogitRule& rule, const Faults& faults,
                                        Bookkeeping<S::kKeys>& books) {
   using Keys = typename S::Keys;
@@ -123,58 +73,81 @@ __device__ __forceinline__ void attend(const ExtendAttentionParams& p, const Pla
   const Item& item = books.item;
   const uint32_t queries = shared_address(tiles);
   const uint32_t values = queries + S::Queries::kBytes;
-  const auto keys = [&](int tile) { return values + Values::kBytes + tile % 2 * Keys::kBytes; };
+  const auto keys = [&](int stage) { return values + Values::kBytes + stage * Keys::kBytes; };
   const int warp = warp_id();
   const int first_row = warp / S::kValueParts * 16 * S::kSlabs;
   const int first_column = warp % S::kValueParts * S::kColumns;
-  const bool has_rows = S::kSlabs > 1 || first_row < item.rows;
+  const bool has_rows = S::kSlabs > 1 || first_row < warp_uniform(item.rows);
 
-  const KeyLoader<S::kKeys> loader = {p, item, warp};
+  const KeyLoader<S::kKeys> loader = {p, item, warp, plan.aligned};
   int place = -1;
-  const auto copy_keys = [&](int tile, int first_key) {
-    if (item.plain.covers(first_key, S::kKeys)) {
-      loader.template copy_plain<Keys>(keys(tile), p.key, first_key);
-    } else if (tile < item.key_tiles) {
-      int2& slot = books.slots[loader.own_key(0)];
-      const FetchedInt fetched = tile == 0 ? loader.fetch_slot(first_key)
-                                           : FetchedInt{slot.x, slot.y, item.request.slots.wide};
-      place = loader.locate(first_key, fetched, faults, books.notes[tile % 2]);
-      __syncwarp();
-      loader.copy_slot(first_key + S::kKeys, slot);
-      loader.template copy<Keys>(keys(tile), p.key_cache, p.key, first_key, place);
+  // With `follows`, the tile before this one has fetched its slots.
+  const auto copy_keys = [&](int stage, int tile, bool follows) {
+    const int first_key = item.first_tile_key + tile * S::kKeys;
+    if (tile >= item.key_tiles) return;
+    if (item.plain.holds(tile)) {
+      return loader.template copy_plain<Keys>(keys(stage), p.key, first_key, p.dim);
     }
-    commit_copies();
+    int2& slot = books.slots[loader.own_key(0)];
+    const FetchedInt fetched = follows ? FetchedInt{slot.x, slot.y, item.request.slots.wide}
+                                       : loader.fetch_slot(first_key);
+    place = loader.locate(first_key, fetched, faults, 0, books.notes[stage]);
+    __syncwarp();
+    loader.copy_slot(first_key + S::kKeys, slot);
+    loader.template copy<Keys>(keys(stage), p.key_cache, p.key, first_key, place, p.dim);
   };
-  copy_keys(0, item.first_tile_key);
-  if (item.key_tiles > 0) copy_queries<typename S::Queries>(p, plan, item, queries, warp);
+  TileWalk<S::kKeys> walk(plan, item);
+  copy_keys(0, 0, false);
+  if (item.key_tiles > 0)
+    copy_queries<typename S::Queries>(p, plan, item, queries, warp, plan.aligned);
 
   LazySoftmax softmax[S::kSlabs];
   float sums[S::kSlabs][S::kColumns / 2] = {};
-  for (int tile = 0; tile < item.key_tiles; ++tile) {
+  for (int tile = 0, stage = 0; tile < item.key_tiles; stage ^= 1) {
     const int first_key = item.first_tile_key + tile * S::kKeys;
-    const bool plain = item.plain.covers(first_key, S::kKeys);
+    const int next = plan.mask ? warp_uniform(walk.after(tile)) : tile + 1;
+    MaskWords<S::kKeys> words[S::kSlabs];
+    const auto fetch_words = [&] {
+#pragma unroll
+      for (int slab = 0; slab < S::kSlabs; ++slab) {
+        words[slab].fetch(plan, item, first_row + 16 * slab, tile);
+      }
+    };
+    // The largest accumulators leave no registers to hold the words through the key product.
+    constexpr bool kFetchesEarly = S::kSlabs * (S::kColumns + S::kKeys) / 2 < 192;
+    if (kFetchesEarly) fetch_words();
     wait_for_all_copies();
     __syncthreads();
-    if (plain) {
-      loader.template copy_plain<Values>(values, p.value, first_key);
+    if (item.plain.holds(tile)) {
+      loader.template copy_plain<Values>(values, p.value, first_key, p.value_dim);
     } else {
-      loader.template copy<Values>(values, p.value_cache, p.value, first_key, place);
+      loader.template copy<Values>(values, p.value_cache, p.value, first_key, place, p.value_dim);
     }
     commit_copies();
-    copy_keys(tile + 1, first_key + S::kKeys);
+    copy_keys(stage ^ 1, next, next == tile + 1);
+    commit_copies();
 
-    Weights<S> weights;
+    panels::Weights<S> weights;
     if (has_rows) {
       float products[S::kSlabs][S::kKeys / 2];
-      multiply_keys<kType, S>(queries + first_row * kPanelRowBytes, keys(tile), products);
-      const bool masked = !plain && __any_sync(kAllLanes, books.notes[tile % 2].any_masked());
+      panels::multiply_keys<kType, S>(queries + first_row * kPanelRowBytes, keys(stage), products);
+      const KeyNotes& notes = books.notes[stage];
+      const bool masked = item.plain.holds(tile)
+                              ? !item.unmasked.holds(tile)
+                              : __any_sync(kAllLanes, (notes.flags() & KeyNotes::kMasked) != 0);
       if (rule.reshapes || masked) {
+        if (!kFetchesEarly) fetch_words();
 #pragma unroll
         for (int slab = 0; slab < S::kSlabs; ++slab) {
           rule.reshape(products[slab]);
           if (!masked) continue;
-          mask_products(p, plan, item, books.notes[tile % 2].present, first_row + 16 * slab,
-                        first_key, products[slab]);
+          const auto present = [&](int run) {
+            return item.plain.holds(tile) ? KeyLoader<S::kKeys>::kAllPresent : notes.present[run];
+          };
+          hide(products[slab], plan.mask
+                                   ? words[slab].visible(item, tile)
+                                   : visible_by_rules<S::kKeys>(p, plan, item, present,
+                                                                first_row + 16 * slab, first_key));
         }
       }
 #pragma unroll
@@ -186,19 +159,22 @@ __device__ __forceinline__ void attend(const ExtendAttentionParams& p, const Pla
     }
 
     wait_for_copies<1>();
-    if (!item.even.covers(first_key, S::kKeys)) loader.template scrub<kType, Values>(plan, values);
+    if (item.careful && !item.even.covers(first_key, S::kKeys))
+      loader.template scrub<kType, Values>(plan, values);
     __syncthreads();
     if (has_rows) {
-      multiply_values<kType, S>(weights,
-                                values + first_column / kPanelColumns * Values::kPanelBytes, sums);
+      panels::multiply_values<kType, S>(
+          weights, values + first_column / kPanelColumns * Values::kPanelBytes, sums);
     }
+    tile = next;
   }
 
 #pragma unroll
   for (int slab = 0; slab < S::kSlabs; ++slab) {
     store_results<kType>(p, plan, item, first_row + 16 * slab, first_column, softmax[slab],
-                         sums[slab]);
+                         sums[slab], plan.aligned);
   }
+  return values_were_finite(sums[0]);
 }
 
 template <DType kType, typename S>
@@ -211,18 +187,22 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   for (int64_t index = blockIdx.x; index < plan.totals->items; index = claim_item_together(plan)) {
     if (warp_id() == 0) publish_item(p, plan, index, books.item);
     __syncthreads();
-    if (S::kSlabs > 1 && __all_sync(kAllLanes, books.item.rows <= S::Thin::kRows)) {
-      attend<kType, typename S::Thin>(p, plan, rule, faults, books);
-    } else {
-      attend<kType, S>(p, plan, rule, faults, books);
+    for (;;) {
+      const bool thin = S::kSlabs > 1 && __all_sync(kAllLanes, books.item.rows <= S::Thin::kRows);
+      const bool finite = thin ? attend<kType, typename S::Thin>(p, plan, rule, faults, books)
+                               : attend<kType, S>(p, plan, rule, faults, books);
+      if (__syncthreads_or(!finite && !books.item.careful) == 0) break;
+      if (threadIdx.x == 0) books.item.make_careful();
+      __syncthreads();
     }
   }
 }
 
 template <DType kType, typename S>
 struct Kernel {
+  static constexpr int kSharedBytes = S::Queries::kBytes + 2 * S::Keys::kBytes + S::Values::kBytes;
+
   static void enqueue(const Call& call, const ExtendAttentionParams& p, const Plan& plan) {
-    constexpr int kSharedBytes = S::Queries::kBytes + 2 * S::Keys::kBytes + S::Values::kBytes;
     launch<extend_mma<kType, S>>(call, {plan_blocks(p, plan.tiling), kThreads, kSharedBytes}, p,
                                  plan, LogitRule::of(p), call.faults);
   }
@@ -230,7 +210,7 @@ struct Kernel {
 
 }  // namespace
 
-// All but the last fit twice in an A100's shared memory.
+// Each fits 99 KB of shared memory, and all but the last fit twice in an A100's.
 ExtendKernel mma_extend_kernel(const Device& device, const ExtendAttentionParams& p) {
   return kernel_among<Kernel, kBlocksPerMultiprocessor, Shape<64, 64, 64, 2>,
                       Shape<128, 128, 64, 2>, Shape<192, 128, 32, 2>, Shape<256, 256, 32, 1>,

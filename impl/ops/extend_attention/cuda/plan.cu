@@ -13,6 +13,12 @@ constexpr int kCheapSplitKeys = 1024;  // From here on that cost is small.
 constexpr int kSplitsPerBlock = 2;
 constexpr int kThinness = 4;  // A request under 1 / 4 of a tile splits 4 times finer, as cheaply.
 
+// Items of one KV head that run together share its keys through L2, so a long request takes its
+// heads in sections. A section has this many items for each block, which evens out its end.
+constexpr int kSectionItemsPerBlock = 3;
+// Kernels write a partial result 8 columns at a time.
+constexpr int kPartialColumns = 8;
+
 // With room for the C boundary to align it, a workspace with a bit mask stays within 256 MiB.
 constexpr int64_t kMostBytes = (int64_t{256} << 20) - kWorkspaceAlignment;
 // The least workspace holds the bits of this many rows, unless they pass this many bytes.
@@ -76,6 +82,7 @@ __global__ void __launch_bounds__(kThreads)
   release_dependents();
   const int64_t rounds_end = round_up(p.requests, kThreads);
 
+  const bool may_split = plan.partials.parts.count > 0;
   RunningSum<int64_t> packed;
   RunningSum<float> work;
   ExtendRequest request;
@@ -83,10 +90,9 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t start = packed.add(b < p.requests ? p.packed_rows(b) : 0);
     request = b < p.requests ? p.request(b, start, faults) : ExtendRequest{};
     if (b < p.requests) plan.requests[b].request = request;
-    work.add(work_of(p, plan, request));
+    if (may_split) work.add(work_of(p, plan, request));
   }
 
-  const float share = work.total() / static_cast<float>(plan.tiling.blocks);
   RunningSum<int64_t> partials, merged, items, tokens;
   for (int64_t b = threadIdx.x; b < rounds_end; b += kThreads) {
     if (rounds_end > kThreads) {
@@ -94,16 +100,29 @@ __global__ void __launch_bounds__(kThreads)
     }
     const int own_tokens = plan.tokens_of(request).size();
     const int64_t heads = int64_t{own_tokens} * p.heads;
-    int splits = splits_of(p, plan, request, share);
-    if (heads * splits > plan.partials.parts.count) splits = 1;
-    const int64_t first_partial = partials.add(splits > 1 ? heads * splits : 0);
-    if (first_partial + heads * splits > plan.partials.parts.count) splits = 1;
-    const int64_t first_merged = merged.add(splits > 1 ? heads : 0);
-    const int64_t first_item = items.add(tiles_of(p, plan, request) * splits);
+    int splits = 1;
+    int64_t first_partial = 0;
+    int64_t first_merged = 0;
+    if (may_split) {
+      splits = splits_of(p, plan, request, work.total() / static_cast<float>(plan.tiling.blocks));
+      if (heads * splits > plan.partials.parts.count) splits = 1;
+      first_partial = partials.add(splits > 1 ? heads * splits : 0);
+      if (first_partial + heads * splits > plan.partials.parts.count) splits = 1;
+      first_merged = merged.add(splits > 1 ? heads : 0);
+    }
+    int64_t section_tiles = tiles_of(p, plan, request);
+    const int64_t first_item = items.add(section_tiles * splits);
+    int section_heads = p.kv_heads;
+    while (section_heads % 2 == 0 &&
+           section_tiles / 2 >= kSectionItemsPerBlock * plan.tiling.blocks) {
+      section_heads /= 2;
+      section_tiles /= 2;
+    }
     const int64_t tokens_before = plan.mask ? tokens.add(own_tokens) : 0;
     if (b < p.requests) {
-      plan.requests[b] = {request,       tokens_before, first_item, first_merged,
-                          first_partial, splits,        0};
+      plan.requests[b] = {request,       tokens_before, first_item,
+                          first_merged,  first_partial, section_tiles * splits,
+                          section_heads, splits,        0};
     }
   }
   if (threadIdx.x == 0) *plan.totals = {tokens.total(), items.total(), merged.total(), 0, 0};
@@ -130,11 +149,18 @@ int64_t most_positions(const ExtendAttentionParams& p) {
 
 int64_t bytes_beside_mask_rows(const ExtendAttentionParams& p, const Tiling& tiling) {
   return Workspace::bytes_for<PlanTotals>(1) + Workspace::bytes_for<PlannedRequest>(p.requests) +
-         Partials::bytes(partial_capacity(p, tiling), p.value_dim) +
+         Partials::bytes(partial_capacity(p, tiling), round_up(p.value_dim, kPartialColumns)) +
          (p.needs_bit_mask() ? BitMask::kSlackBytes : 0);
 }
 
 }  // namespace
+
+bool has_aligned_rows(const ExtendAttentionParams& p) {
+  constexpr int kChunk = 16;
+  return p.query.aligned(kChunk) && p.key.aligned(kChunk) && p.value.aligned(kChunk) &&
+         p.key_cache.aligned(kChunk) && p.value_cache.aligned(kChunk) && p.out.aligned(kChunk) &&
+         (p.dim | p.value_dim) * size_of(p.query.dtype) % kChunk == 0;
+}
 
 WorkspaceSize plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling) {
   const int64_t beside = bytes_beside_mask_rows(p, tiling);
@@ -162,12 +188,16 @@ Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& t
       group,
       static_cast<uint32_t>(ceil_div(int64_t{1} << 31, group)),
       pass,
+      has_aligned_rows(p),
+      has_aligned_rows(p),
       workspace.take<PlanTotals>(1),
       workspace.take<PlannedRequest>(p.requests),
-      Partials::take(workspace, partial_capacity(p, tiling), 1, 1, p.value_dim),
+      Partials::take(workspace, partial_capacity(p, tiling), 1, 1,
+                     round_up(p.value_dim, kPartialColumns)),
       {p.out, p.lse, {}, p.sinks},
       p.needs_bit_mask() ? BitMask::take(workspace, pass.size(), most_positions(p)) : BitMask{}};
-  launch<plan_extend>(call, {1, kThreads}, p, plan, call.faults);
+  launch<plan_extend>(call, {.grid = 1, .threads = kThreads, .most_shared = true}, p, plan,
+                      call.faults);
   if (plan.mask) make_bit_mask(call, p, plan);
   return plan;
 }

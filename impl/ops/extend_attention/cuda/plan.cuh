@@ -28,6 +28,8 @@ struct PlannedRequest {
   int64_t first_item;
   int64_t first_merged;   // Among the heads of the rows that are split.
   int64_t first_partial;  // Its partial results are [token][head][split].
+  int64_t section_items;  // A section is the items of section_heads KV heads.
+  int section_heads;
   int splits;
   int scrubbed;  // Set when a kernel replaces a value that is not finite with 0.
 };
@@ -46,6 +48,7 @@ struct Interval {
   int end;
 
   IXA_INLINE int size() const { return end - begin; }
+  IXA_INLINE bool holds(int number) const { return number >= begin && number < end; }
   IXA_INLINE bool covers(int first, int count) const {
     return first >= begin && first + count <= end;
   }
@@ -56,6 +59,8 @@ struct Plan {
   int group;               // H / Hkv
   uint32_t group_inverse;  // 2^31 / group, rounded up.
   Interval pass;
+  bool aligned;         // has_aligned_rows()
+  bool copies_plainly;  // Whether the kernel can copy runs of the new keys and values as they lie.
   PlanTotals* totals;
   PlannedRequest* requests;
   Partials partials;  // Parts of one row and one head.
@@ -138,10 +143,23 @@ struct Item {
   int last_token;
   int first_in_group;  // The head of row 0, within its group.
   Interval keys;
-  Interval even;       // Every row sees all of `keys` that lie in here.
-  Interval plain;      // New tokens that every row sees.
+  Interval even;  // Every row sees all of `keys` that lie in here.
+  // Tiles, by their number in the item. Every row sees all the keys of an unmasked one. A plain one
+  // is all new tokens, which may be copied as they lie, whether or not any row sees them.
+  Interval unmasked;
+  Interval plain;
   int first_tile_key;  // At most keys.begin.
   int key_tiles;
+  bool careful;  // Whether this is a second try, after the first met a number that is not finite.
+
+  // Of the key that lies `offset` after first_tile_key.
+  __device__ __forceinline__ unsigned position_of(unsigned offset) const {
+    return request.prefix + first_tile_key + offset;
+  }
+  __device__ __forceinline__ void make_careful() {
+    careful = true;
+    plain = {0, 0};
+  }
 
   __device__ __forceinline__ QueryRow row(const Plan& plan, int r) const {
     const unsigned place = first_in_group + r;
@@ -151,20 +169,22 @@ struct Item {
   }
 };
 
-// Item `index` belongs to request b. Its last tiles come first, since they see the most keys.
+// Item `index` belongs to request b. In each section the last tiles come first, since they see the
+// most keys.
 __device__ __forceinline__ void describe_item(const ExtendAttentionParams& p, const Plan& plan,
                                               int64_t b, int64_t index, Item& item) {
-  const PlannedRequest planned = plan.requests[b];
-  item.request = planned.request;
+  const PlannedRequest& planned = plan.requests[b];
   item.b = static_cast<int>(b);
   item.splits = planned.splits;
 
-  const int64_t within = index - planned.first_item;
-  const int per_tile = item.splits * p.kv_heads;
+  const int64_t section = (index - planned.first_item) / planned.section_items;
+  const int64_t within = index - planned.first_item - section * planned.section_items;
+  const int per_tile = item.splits * planned.section_heads;
   const int64_t tiles_back = within / per_tile;
   const int within_tile = static_cast<int>(within - tiles_back * per_tile);
-  const int split = within_tile / p.kv_heads;
-  item.kv_head = within_tile - split * p.kv_heads;
+  const int split = within_tile / planned.section_heads;
+  item.kv_head = within_tile + (static_cast<int>(section) - split) * planned.section_heads;
+  item.request = planned.request;
   const Interval tokens = plan.tokens_of(item.request);
   item.first_partial =
       planned.first_partial - int64_t{tokens.begin} * p.heads * item.splits + split;
@@ -194,8 +214,59 @@ __device__ __forceinline__ void describe_item(const ExtendAttentionParams& p, co
     if (p.window > 0) item.even.begin = item.last_token + 1 - static_cast<int>(p.window);
   }
   if (plan.mask) item.even = {0, 0};
-  item.plain = {max(max(item.keys.begin, item.even.begin), 0), min(item.keys.end, item.even.end)};
+  const auto tiles_within = [&](int64_t from, int64_t to) -> Interval {
+    const int shift = __ffs(tile) - 1;
+    return {static_cast<int>((from - item.first_tile_key + tile - 1) >> shift),
+            static_cast<int>((to - item.first_tile_key) >> shift)};
+  };
+  item.unmasked =
+      tiles_within(max(item.keys.begin, item.even.begin), min(item.keys.end, item.even.end));
+  item.plain = tiles_within(0, item.request.has_new && plan.copies_plainly ? item.request.rows : 0);
+  item.careful = false;
 }
+
+// Walks an item's tiles of keys, from its first. Under a bit mask it skips those in whose cell none
+// of the item's rows has a bit. A whole warp calls it.
+template <int kKeys>
+class TileWalk {
+ public:
+  __device__ __forceinline__ TileWalk(const Plan& plan, const Item& item, int tile = 0)
+      : plan_(plan), item_(item) {
+    if (plan.mask && tile < item.key_tiles) read_span(tile);
+  }
+
+  // The tile to visit after `tile`, where the walk stands. It is at least key_tiles at the end.
+  __device__ __forceinline__ int after(int tile) {
+    for (++tile; plan_.mask && tile < item_.key_tiles;) {
+      const unsigned position = item_.position_of(tile * kKeys);
+      if (position % BitMask::kSpanKeys == 0) read_span(tile);
+      const unsigned cell = position / BitMask::kCellKeys % BitMask::kSpanCells;
+      const uint32_t ahead = cells_ >> cell;
+      if ((ahead & 1) != 0) break;
+      const unsigned empty_cells = ahead != 0 ? __ffs(ahead) - 1 : BitMask::kSpanCells - cell;
+      tile += (empty_cells * BitMask::kCellKeys - position % BitMask::kCellKeys) / kKeys;
+    }
+    return tile;
+  }
+
+ private:
+  __device__ __forceinline__ void read_span(int tile) {
+    const uint32_t* words = &plan_.mask.summary_word(
+        plan_.mask_row(item_.request, item_.first_token), item_.position_of(tile * kKeys));
+    const int last = item_.last_token - item_.first_token;
+    uint32_t cells = 0;
+#pragma unroll 1
+    for (int row = lane_id(); row - lane_id() <= last; row += 3 * kWarp) {
+      cells |=
+          words[min(row, last)] | words[min(row + kWarp, last)] | words[min(row + 2 * kWarp, last)];
+    }
+    cells_ = __reduce_or_sync(kAllLanes, cells);
+  }
+
+  const Plan& plan_;
+  const Item& item_;
+  uint32_t cells_ = 0;  // The summary of the present span, over the item's rows.
+};
 
 // Called by a whole warp, for an item in shared memory.
 __device__ __forceinline__ void publish_item(const ExtendAttentionParams& p, const Plan& plan,
@@ -230,6 +301,8 @@ __device__ __forceinline__ RowResult finish_row(const ExtendAttentionParams& p, 
   return finish_row(plan.partials.outputs, partial, 0, largest, sum, leads);
 }
 
+// Whether every row is whole, aligned chunks of 16 bytes.
+bool has_aligned_rows(const ExtendAttentionParams& p);
 WorkspaceSize plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling);
 // The rows of a pass, given the call's workspace.
 int pass_rows(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling);
