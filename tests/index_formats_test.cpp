@@ -62,8 +62,8 @@ TIER_TEST(IndexScores, EachKernelServesItsCalls) {
   };
   const char* bulk = hopper ? "index_scores/wgmma_bulk" : gather;
   expect(bulk, {});
-  expect(gather, {.type = kBf16, .float_cache = true});
-  expect(gather, {.format = IXA_INDEX_FORMAT_MXFP4});
+  expect(bulk, {.type = kBf16, .float_cache = true});
+  expect(bulk, {.format = IXA_INDEX_FORMAT_MXFP4});
   expect(gather, {.page_size = 1});
   expect(gather, {.heads = 128});
   expect(gather, {.dim = 256});

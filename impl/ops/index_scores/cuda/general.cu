@@ -8,7 +8,7 @@ namespace {
 constexpr int kTileKeys = 128;
 constexpr int kTileHeads = 32;
 constexpr int kTileDims = kWarp;
-constexpr int kBlocksThatFit = 4;
+constexpr int kBlocksThatFit = 2;
 
 struct Tiles {
   const std::byte* key_rows[kTileKeys];  // Null for a key that is not read.

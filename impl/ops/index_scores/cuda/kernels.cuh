@@ -102,11 +102,6 @@ __device__ __forceinline__ void add_heads(float2& sums, const float* products, c
   }
 }
 
-// The head whose weight is a lane's weights[i].
-__device__ __forceinline__ int weighted_head(int i) {
-  return i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
-}
-
 // Two sums over a pair of lanes for one shuffle: the lane with `bit` clear gets that of `low`, and
 // the other that of `high`.
 __device__ __forceinline__ float sum_and_deal(float low, float high, int bit) {

@@ -18,11 +18,11 @@ struct Windows {
   int count = 0;
   int per_section = 0;
 
-  static Windows of(const IndexScoresParams& p) {
-    // When requests probably have the same few rows each, windows hold whole requests.
+  static Windows of(const IndexScoresParams& p, int group_rows) {
+    // Windows hold whole groups, or whole requests when those probably have the same few rows each.
     const int64_t requests = p.page_table.rows;
     const bool even = requests > 0 && p.rows % requests == 0 && p.rows / requests < kWarp;
-    const int64_t unit = even ? p.rows / requests : 1;
+    const int64_t unit = even ? p.rows / requests : group_rows;
     const int rows = smaller(p.rows, kWarp / unit * unit);
     const int count = ceil_div(p.rows, rows);
     return {rows, count, ceil_div(count, kWarp)};
@@ -162,7 +162,7 @@ class FirstTask {
 };
 
 // Tiling gives kTileKeys, kSetupCost for starting a group, kServesCandidates, group_rows(),
-// threads(), and cost_shift(rows), the logarithm of a tile's cost.
+// threads(), and tile_cost(rows), which is at least 1.
 template <typename Tiling>
 class Schedule {
  public:
@@ -216,7 +216,7 @@ class Schedule {
  private:
   static int64_t row_cost_bound(const IndexScoresParams& p, const Tiling& tiling) {
     const int64_t tiles = ceil_div(p.spans.max_length, Tiling::kTileKeys);
-    return Tiling::kSetupCost + (tiles << tiling.cost_shift(kWarp));
+    return Tiling::kSetupCost + tiles * tiling.tile_cost(tiling.group_rows());
   }
 
   static __device__ __forceinline__ uint32_t tiles_of(uint32_t length) {
@@ -274,7 +274,7 @@ class Schedule {
   }
 
   __device__ __forceinline__ uint32_t group_cost() const {
-    return tiles_ == 0 ? 0 : Tiling::kSetupCost + (tiles_ << tiling_.cost_shift(group_rows_));
+    return tiles_ == 0 ? 0 : Tiling::kSetupCost + tiles_ * tiling_.tile_cost(group_rows_);
   }
 
   __device__ __forceinline__ void take_stretch(uint32_t total_cost) {
@@ -304,9 +304,8 @@ class Schedule {
 
   // How many of the lane's group's tiles start before `point` on the line.
   __device__ __forceinline__ int tiles_before(uint32_t point) const {
-    const int shift = tiling_.cost_shift(group_rows_);
     const uint32_t passed = point - smaller(point, tiles_start_);
-    return smaller((passed + (1U << shift) - 1) >> shift, tiles_);
+    return smaller(ceil_div(passed, tiling_.tile_cost(larger(group_rows_, 1))), tiles_);
   }
 
   // Places the window just read on the line, and notes which groups have tiles in the stretch.

@@ -190,7 +190,7 @@ void launch_scores(const Call& call, const IndexScoresParams& p) {
   const LaunchShape shape = {Schedule<Layout>::blocks(call.device, p),
                              static_cast<unsigned>(layout.threads()), layout.bytes};
   launch<gather_scores<Decoder, Products>>(call, shape, p, call.faults, layout,
-                                           Plan{Windows::of(p), {}});
+                                           Plan{Windows::of(p, layout.most_rows), {}});
 }
 
 }  // namespace

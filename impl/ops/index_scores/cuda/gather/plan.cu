@@ -68,7 +68,7 @@ Layout Layout::of(const Device& device, const IndexScoresParams& p, Code operand
   const int spared = layout.key.unit < 16 && room > 2 * kL1Bytes ? kL1Bytes : 0;
   const int parts = (room - spared - layout.stages * one_stage) / (kPartColumns * column_bytes);
   const int fitting = larger(1, parts * kPartColumns / row_columns);
-  // Groups of a power of two divide a window of rows evenly.
+  // Groups of a power of two fill a window of rows.
   layout.most_rows = smaller(wanted_rows, static_cast<int>(std::bit_floor<unsigned>(fitting)));
   layout.cheap_rows =
       larger(1, kCheapSlabBytes / slab_bytes(operand) / larger(row_columns, kLeastRowColumns));

@@ -81,9 +81,7 @@ struct Layout {
 
   IXA_INLINE int group_rows() const { return most_rows; }
   IXA_INLINE int threads() const { return warpgroups * kTileKeys; }
-  IXA_INLINE int cost_shift(int rows) const {
-    return (rows > cheap_rows) + (rows > 2 * cheap_rows) + (rows > 4 * cheap_rows);
-  }
+  IXA_INLINE uint32_t tile_cost(uint32_t rows) const { return ceil_div(rows, cheap_rows); }
 
   // `operand` is the code that queries are multiplied in. Whether a row fits does not depend on the
   // batch.

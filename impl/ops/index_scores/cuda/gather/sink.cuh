@@ -41,23 +41,24 @@ class ScoreSink {
   }
 
  private:
-  // A row ends only where a run of kOctets does.
-  template <int kOctets>
+  // A row ends only where a run of kOctets does. As a loop, this keeps the products in local memory
+  // on sm_100.
+  template <int kOctets, int kFirst = 0>
   __device__ __forceinline__ void add_in_runs(const PartProducts& products, float factor) {
-    const auto rectify = [&](float x) {
-      return kFinite ? fmaf(fabsf(x), layout_.rectifier, x) : at_least(x, layout_.floor);
+    const float rectifier = layout_.rectifier;
+    const float floor = layout_.floor;
+    const auto rectify = [=](float x) {
+      return kFinite ? fmaf(fabsf(x), rectifier, x) : at_least(x, floor);
     };
-#pragma unroll
-    for (int octet = 0; octet < kPartOctets; octet += kOctets) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        add_heads<kOctets * kOctet>(sums_[i], products[i] + 4 * octet, weights_ + 2 * octet,
-                                    rectify);
-      }
-      octets_left_ -= kOctets;
-      if (octets_left_ > 0) continue;
+    add_heads<kOctets * kOctet>(sums_[0], products[0] + 4 * kFirst, weights_ + 2 * kFirst, rectify);
+    add_heads<kOctets * kOctet>(sums_[1], products[1] + 4 * kFirst, weights_ + 2 * kFirst, rectify);
+    octets_left_ -= kOctets;
+    if (octets_left_ == 0) {
       store_row(factor);
       if (row_ == task_.rows) return;
+    }
+    if constexpr (kFirst + kOctets < kPartOctets) {
+      add_in_runs<kOctets, kFirst + kOctets>(products, factor);
     }
   }
 
