@@ -33,6 +33,11 @@ void load_tile(const float* from, int64_t stride) {
 }
 
 template <int kTile>
+void stream_tile(const float* from, int64_t stride) {
+  load_tile<kTile>(from, stride);
+}
+
+template <int kTile>
 void store_tile(void* to, int64_t stride) {
   for (int i = 0; i < kLanes; ++i) store(bytes_of(to) + 4 * i * stride, rows_of_tile(kTile)[i]);
 }

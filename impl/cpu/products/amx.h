@@ -55,6 +55,12 @@ IXA_INLINE void load_tile(const float* from, int64_t stride) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
 }
 
+// The same, with a hint that L1 need not keep the lines.
+template <int kTile>
+IXA_INLINE void stream_tile(const float* from, int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
+}
+
 template <int kTile>
 IXA_INLINE void store_tile(void* to, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");
