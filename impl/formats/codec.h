@@ -62,10 +62,11 @@ IXA_INLINE void store_scale(Scale type, std::byte* scales, int group, float scal
   }
 }
 
-IXA_INLINE void clear_scale_padding(const Format& format, std::byte* scales) {
-  if (format.scale_padding == 1) return;
-  const int end = format.scale_bytes();
-  for (int i = format.groups() * size_of(format.scale); i < end; ++i) scales[i] = std::byte{0};
+// `groups` is format.groups(), for which a caller may have a cheaper way than its division.
+IXA_INLINE void clear_scale_padding(const Format& format, int groups, std::byte* scales) {
+  for (int i = groups * size_of(format.scale); (i & (format.scale_padding - 1)) != 0; ++i) {
+    scales[i] = std::byte{0};
+  }
 }
 
 // From the scale's bytes, zero-extended.

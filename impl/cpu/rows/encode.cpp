@@ -60,7 +60,7 @@ void encode_row(const FloatRow& row, const Format& format, ScaleFormat rounding,
     scales[g] = choose_scale(f, largest_magnitude(x + first, count_from(first)), rounding);
     store_scale(f.scale, to.scales, g, scales[g]);
   }
-  clear_scale_padding(f, to.scales);
+  clear_scale_padding(f, groups, to.scales);
   for (int g = 0, first = 0; g < groups; ++g, first += f.group) {
     store_group(x + first, count_from(first), f, scales[g], to.data + first * bits_of(f.code) / 8);
   }

@@ -28,7 +28,8 @@ struct Encoder {
       } else {
         store_scale(format.scale, to.scales, group, scale);
       }
-      if (first == 0) clear_scale_padding(format, to.scales);
+      if (first + format.group >= format.coded_dims)
+        clear_scale_padding(format, group + 1, to.scales);
     }
     if (format.code == Code::kFp4) {
       store_bytes<Team>(to.data + first / 2, fp4_codes<Team>(x, scale),
@@ -85,24 +86,36 @@ struct Encoder {
     return codes;
   }
 
+  // The low four bits of the result are to_fp4(unscaled(x)), in a third of its instructions.
+  __device__ __forceinline__ static uint32_t fp4_code(float x, float scale, float inverse) {
+    // One step on the remainder makes this the rounded quotient, where the inverse is not exact.
+    const float near = __fmul_rn(fabsf(x), inverse);
+    const float y = fminf(fmaf(fmaf(-near, scale, fabsf(x)), inverse, near), kFp4Max);
+    // With 2^e the binade of max(y, 1), adding 2^(e + 22) rounds y to steps of 2^(e - 1), counted
+    // in the low bits. The code is that count plus 2e, and the 3 cancels the exponent's bias
+    // mod 16.
+    const float binade = __uint_as_float(__float_as_uint(fmaxf(y, 1)) & kF32InfinityBits);
+    const uint32_t sum = __float_as_uint(fmaf(binade, 0x1p22F + 3, y));
+    return (sum + (sum >> 22)) | (__float_as_uint(x) >> 28 & 8);
+  }
+
   template <typename Team>
-  __device__ __forceinline__ Packed<uint8_t, (Team::kCount + 1) / 2> fp4_codes(
-      const float (&x)[Team::kCount], float scale) const {
-    uint32_t codes[Team::kCount];
-    const auto round_all = [&](Scale type) {
+  __device__ __forceinline__ static auto fp4_codes(const float (&x)[Team::kCount], float scale) {
+    constexpr int kInWord = smaller(Team::kCount, 8);
+    const float inverse = 1 / scale;
+    uint32_t words[Team::kCount / kInWord] = {};
 #pragma unroll
-      for (int i = 0; i < Team::kCount; ++i)
-        codes[i] = to_fp4(unscaled({.scale = type}, x[i], scale));
-    };
-    format.scale == Scale::kFp8 ? round_all(Scale::kFp8) : round_all(Scale::kE8m0);
-    Packed<uint8_t, (Team::kCount + 1) / 2> pairs;
-    if constexpr (Team::kCount == 1) {
-      pairs.item[0] = codes[0] | Team::across(1, codes[0]) << 4;
-    } else {
-#pragma unroll
-      for (int i = 0; i < Team::kCount; i += 2) pairs.item[i / 2] = codes[i] | codes[i + 1] << 4;
+    for (int i = 0; i < Team::kCount; ++i) {
+      words[i / kInWord] = __funnelshift_r(words[i / kInWord], fp4_code(x[i], scale, inverse), 4);
     }
-    return pairs;
+#pragma unroll
+    for (uint32_t& word : words) {
+      word = (isnan(scale) ? 0x77777777 : word) >> (32 - 4 * kInWord);
+    }
+    if constexpr (Team::kCount == 1) words[0] |= Team::across(1, words[0]) << 4;
+    Packed<uint8_t, (Team::kCount + 1) / 2> bytes;
+    memcpy(&bytes, words, sizeof bytes);
+    return bytes;
   }
 
   template <typename Team, int kBytes>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "impl/core/rotation.h"
+#include "impl/cuda/ptx/prefetch.cuh"
 #include "impl/cuda/rows/runs.cuh"
 #include "impl/cuda/rows/teams.cuh"
 #include "impl/cuda/runtime/launch.cuh"
@@ -13,6 +14,15 @@ inline bool rotates_as_runs(const Rotation& rotation, int dim) {
   const int room = LaneTeam::kStretch - rotation.first_dim % LaneTeam::kStretch;
   return dim % LaneTeam::kCount == 0 && rotation.cos_sin.aligned(kRunAlignment) &&
          rotation.pairs % LaneTeam::kCount == 0 && 2 * rotation.pairs <= room;
+}
+
+// Fetches a row's position and its angles into L2.
+__device__ __forceinline__ void prefetch_angles(const Rotation& rotation, int64_t row) {
+  if (!rotation.cos_sin) return;
+  const int32_t position = peek(rotation.positions, row);
+  if (!rotation.admits(position, row, Faults{})) return;
+  prefetch_lines(rotation.cos_sin.row(position),
+                 2 * rotation.pairs * size_of(rotation.cos_sin.dtype));
 }
 
 // A thread's share of RoPE and the Hadamard transform for one row.
@@ -44,12 +54,11 @@ class RunRotation {
       const DType dtype = rotation_.cos_sin.dtype;
       const std::byte* cos = own_cos_ + position * rotation_.cos_sin.stride[0];
       const std::byte* sin = cos + rotation_.pairs * size_of(dtype);
-      if (kCount > 1 && rotation_.interleaved) {
-        cos_.template load<ceil_div(kCount, 2)>(cos, dtype);
-        sin_.template load<ceil_div(kCount, 2)>(sin, dtype);
-      } else {
-        cos_.load(cos, dtype);
-        sin_.load(sin, dtype);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        if (part > 0 && rotation_.interleaved) break;  // A pair shares its angle.
+        cos_[part].load(cos + part * kPartCount * size_of(dtype), dtype);
+        sin_[part].load(sin + part * kPartCount * size_of(dtype), dtype);
       }
     }
   }
@@ -61,6 +70,8 @@ class RunRotation {
 
  private:
   static constexpr int kCount = Team::kCount;
+  static constexpr int kParts = smaller(kCount, 2);  // Of the run's angles.
+  static constexpr int kPartCount = kCount / kParts;
 
   __device__ __forceinline__ bool has_rope() const { return Team::kModel || rotation_.cos_sin; }
   __device__ __forceinline__ bool turns() const {
@@ -76,16 +87,17 @@ class RunRotation {
   }
 
   __device__ __forceinline__ void rope(float (&x)[kCount]) const {
-    float cos[kCount];
-    float sin[kCount];
-    cos_.convert(rotation_.cos_sin.dtype, cos);
-    sin_.convert(rotation_.cos_sin.dtype, sin);
-    if (rotation_.inverse) {
+    float cos[kPartCount];
+    float sin[kPartCount];
+    const auto convert = [&](int part) {
+      cos_[part].convert(rotation_.cos_sin.dtype, cos);
+      sin_[part].convert(rotation_.cos_sin.dtype, sin);
 #pragma unroll
-      for (float& sine : sin) sine = -sine;
-    }
+      for (float& sine : sin) sine = rotation_.inverse ? -sine : sine;
+    };
     if (kCount > 1 && rotation_.interleaved) {
       if (!turns()) return;
+      convert(0);
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) {
         const float a = x[2 * i];
@@ -99,9 +111,10 @@ class RunRotation {
     const float sign = leads() ? -1 : 1;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
+      if (i % kPartCount == 0) convert(i / kPartCount);
       const float other =
           Team::kModel ? Team::across(kModelPairs / kCount, x[i]) : Team::from(partner, x[i]);
-      if (turns()) x[i] = turned(x[i], other, cos[i], sign * sin[i]);
+      if (turns()) x[i] = turned(x[i], other, cos[i % kPartCount], sign * sin[i % kPartCount]);
     }
   }
 
@@ -129,8 +142,8 @@ class RunRotation {
   Rotation rotation_;
   int place_;                 // Of the run, from the first dim that RoPE turns.
   const std::byte* own_cos_;  // For position 0.
-  RawRun<kCount> cos_;
-  RawRun<kCount> sin_;
+  RawRun<kPartCount> cos_[kParts];
+  RawRun<kPartCount> sin_[kParts];
 };
 
 }  // namespace ixa::cuda

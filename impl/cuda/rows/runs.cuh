@@ -23,15 +23,13 @@ __device__ __forceinline__ int group_shift(const Format& format) {
 template <int kCount>
 class RawRun {
  public:
-  // Loads the first kLoaded of the run.
-  template <int kLoaded = kCount>
   __device__ __forceinline__ void load(const std::byte* from, DType dtype) {
     if (dtype == DType::kF32) {
-      load_words<kLoaded>(from);
-    } else if constexpr (kLoaded == 1) {
+      load_words<kCount>(from);
+    } else if constexpr (kCount == 1) {
       words_[0] = ixa::load<uint16_t>(from);
     } else {
-      load_words<kLoaded / 2>(from);
+      load_words<kCount / 2>(from);
     }
   }
 

@@ -53,7 +53,7 @@ struct ModelTeam : WithinWarp<ModelTeam<kRunCount>, kRunCount> {
   }
 };
 
-// Holds an aligned head in any format. A head of more than kStretch takes several runs a thread.
+// Holds an aligned head in any format, or a stretch of a longer one.
 struct LaneTeam : WithinWarp<LaneTeam, 8> {
   static constexpr bool kModel = false;
   static constexpr int kStretch = kCount * kWarp;
@@ -65,6 +65,17 @@ struct LaneTeam : WithinWarp<LaneTeam, 8> {
   __device__ static int size() { return blockDim.x; }
   __device__ static int member() { return threadIdx.x; }
   __device__ static uint32_t number(uint32_t block) { return block * blockDim.y + threadIdx.y; }
+};
+
+// A LaneTeam that is known to be a whole warp.
+struct WarpTeam : WithinWarp<WarpTeam, LaneTeam::kCount> {
+  static constexpr bool kModel = false;
+
+  static int size_for(int /*dim*/) { return kWarp; }
+  static dim3 block_threads(int teams, int /*dim*/) { return dim3(kWarp, teams); }
+  __device__ static constexpr int size() { return kWarp; }
+  __device__ static int member() { return LaneTeam::member(); }
+  __device__ static uint32_t number(uint32_t block) { return LaneTeam::number(block); }
 };
 
 // A block holds a head of any size and alignment, one number in each thread.

@@ -29,13 +29,13 @@ struct BatchMetadataParams {
   IntVector request_ids;
   IntTable req_to_token;
   IntVector extend_lens;
-  bool extend_lens_are_sums = false;  // They are then cu_extend_lens.
   int64_t draft_tokens = 0;
   int32_t k = 0;
   Divisor page_size;
-  Divisor ratio;
   bool tables_per_row = false;
   bool trim_tables = false;
+  bool extend_lens_are_sums = false;  // They are then cu_extend_lens.
+  bool has_store_outputs = false;     // One of the last five outputs was passed.
 
   OutVector<int32_t> cache_lens;
   OutVector<int32_t> row_lens;
@@ -47,7 +47,7 @@ struct BatchMetadataParams {
   OutTable<int32_t> draft_context_lens;
   OutTable<int32_t> token_table;
   OutTable<int32_t> page_table;
-  bool has_store_outputs = false;  // One of the five below was passed.
+  Divisor ratio;
   OutVector<int32_t> positions;
   OutVector<int32_t> slots;
   OutVector<int32_t> entry_lens;
@@ -58,8 +58,9 @@ struct BatchMetadataParams {
   static bool empty() { return false; }
 
   IXA_INLINE int64_t rows_of(int64_t b) const {
-    int64_t wanted = extend_lens.get(b, larger<int64_t>(draft_tokens, 1));
-    if (extend_lens_are_sums) {
+    if (!extend_lens) return larger<int64_t>(draft_tokens, 1);
+    int64_t wanted = extend_lens[b];
+    if (extend_lens_are_sums) [[unlikely]] {
       wanted = larger<int64_t>(extend_lens[b + 1], 0) - larger<int64_t>(wanted, 0);
     }
     return larger<int64_t>(0, smaller(wanted, kInt32Max + 1));
@@ -67,7 +68,9 @@ struct BatchMetadataParams {
 
   // Whether the id of request `b` is neither padding nor a fault.
   IXA_INLINE bool admits(int64_t id, int64_t b, const Faults& faults) const {
-    return req_to_token ? faults.in_range(id, req_to_token.rows, Fault::kRequest, b) : id >= 0;
+    if (static_cast<uint64_t>(id) < static_cast<uint64_t>(req_to_token.rows)) return true;
+    if (id >= 0 && req_to_token) faults.report(Fault::kRequest, b);
+    return id >= 0 && !req_to_token;
   }
 
   IXA_INLINE MetadataRequest request(int64_t b, const Faults& faults) const {

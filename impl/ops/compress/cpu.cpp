@@ -7,28 +7,17 @@
 namespace ixa::cpu::IXA_TIER::compress {
 namespace {
 
-// The rows that one term of an entry reads, from its first column.
-struct Term {
-  const std::byte* value;
-  const std::byte* gate;
-  const std::byte* bias;
-};
-
 // Calls visit(term) for each term that is not left out.
 template <typename Visit>
 void for_each_term(const CompressParams& p, int64_t row, GroupToken closer, const Faults& faults,
                    const Visit& visit) {
   for (int i = 0; i < p.terms(); ++i) {
-    const auto rows = p.term(row, closer, i, p.token_at(row - p.distance(i)), faults);
-    if (rows.value == nullptr) continue;
-    const int column = p.first_column(i);
-    visit(Term{rows.value + column * size_of(p.value.dtype),
-               ixa::advance(rows.gate, column * size_of(p.gate.dtype)),
-               ixa::advance(p.bias.from(p.bias_row(i)).data, column * size_of(p.bias.dtype))});
+    const EntryTerm term = p.term(row, closer, i, faults);
+    if (term.value != nullptr) visit(term);
   }
 }
 
-void load_logits(const CompressParams& p, const Term& term, FloatRow& logits) {
+void load_logits(const CompressParams& p, const EntryTerm& term, FloatRow& logits) {
   if (p.gate) {
     widen_row(term.gate, p.gate.dtype, p.dim, logits.numbers);
   } else {
@@ -56,14 +45,14 @@ void make_entry(const CompressParams& p, int64_t row, const Faults& faults) {
     store_vector(total.numbers + i, Floats{});
     store_vector(entry.numbers + i, Floats{});
   }
-  for_each_term(p, row, token, faults, [&](const Term& term) {
+  for_each_term(p, row, token, faults, [&](const EntryTerm& term) {
     load_logits(p, term, logits);
     for (int i = 0; i < dim; i += kLanes) {
       store_vector(largest.numbers + i,
                    maximum(load_vector(logits.numbers + i), load_vector(largest.numbers + i)));
     }
   });
-  for_each_term(p, row, token, faults, [&](const Term& term) {
+  for_each_term(p, row, token, faults, [&](const EntryTerm& term) {
     load_logits(p, term, logits);
     widen_row(term.value, p.value.dtype, dim, value.numbers);
     for (int i = 0; i < dim; i += kLanes) {

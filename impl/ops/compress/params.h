@@ -20,6 +20,13 @@ struct TokenRowsOf {
   Byte* gate = nullptr;
 };
 
+// The D numbers of each tensor that one term reads. `value` is null if the term is left out.
+struct EntryTerm {
+  const std::byte* value = nullptr;
+  const std::byte* gate = nullptr;
+  const std::byte* bias = nullptr;
+};
+
 // An entry is a softmax over terms(), in the order of their positions.
 struct CompressParams {
   static constexpr Tier kTopCpuTier = Tier::kAvx512;
@@ -47,6 +54,15 @@ struct CompressParams {
   IXA_INLINE int width() const { return overlap ? 2 * dim : dim; }
   IXA_INLINE int terms() const { return static_cast<int>(ratio.value) * (overlap ? 2 : 1); }
 
+  // Admitted positions fit 32 bits, in which a GPU divides several times faster.
+  IXA_INLINE static uint32_t quotient(int64_t position, const Divisor& by) {
+    const auto narrow = static_cast<uint32_t>(position);
+    return by.shift >= 0 ? narrow >> by.shift : narrow / static_cast<uint32_t>(by.value);
+  }
+  IXA_INLINE static uint32_t remainder(int64_t position, const Divisor& by) {
+    return static_cast<uint32_t>(position - quotient(position, by) * by.value);
+  }
+
   // As the caller gave it. Rows outside the call have a position of -1.
   IXA_INLINE GroupToken token_at(int64_t row) const {
     if (row < 0 || row >= tokens) return {};
@@ -62,18 +78,18 @@ struct CompressParams {
   }
 
   IXA_INLINE bool closes_group(GroupToken token) const {
-    return ratio.remainder(token.position + 1) == 0;
+    return remainder(token.position + 1, ratio) == 0;
   }
 
   // Where the states hold a token, or nulls. Faults name `row`.
   IXA_INLINE TokenRowsOf<std::byte> in_states(GroupToken token, int64_t row,
                                               const Faults& faults) const {
-    const int64_t column = state_span.quotient(token.position);
+    const int64_t column = quotient(token.position, state_span);
     if (!faults.in_range(column, state_table.columns, Fault::kPosition, row)) return {};
     const int64_t page = state_table.row(token.request)[column];
     if (!faults.in_range(page, state_pages, Fault::kPage, row)) return {};
-    const int64_t within = state_rows.remainder(token.position);
-    return {value_state.row(page, within), gate ? gate_state.row(page, within) : nullptr};
+    const int64_t within = remainder(token.position, state_rows);
+    return {value_state.row(page, within), gate_state.row(page, within)};
   }
 
   // Where a row's token is saved, or nulls. A later token of its column may take its place.
@@ -83,29 +99,29 @@ struct CompressParams {
     if (!admits(token, row, faults)) return {};
     const bool replaced =
         later == GroupToken{token.request, token.position + state_rows.value} &&
-        state_span.quotient(later.position) == state_span.quotient(token.position);
+        quotient(later.position, state_span) == quotient(token.position, state_span);
     return replaced ? TokenRowsOf<std::byte>{} : in_states(token, row, faults);
   }
 
-  // Term `i` of an entry is the token this many positions before the one that closes it.
-  IXA_INLINE int distance(int i) const { return terms() - 1 - i; }
-  // The first of the D columns that term `i` reads, and its row of `bias`.
-  IXA_INLINE int first_column(int i) const { return i >= ratio.value ? dim : 0; }
-  IXA_INLINE int bias_row(int i) const {
-    return i >= ratio.value ? i - static_cast<int>(ratio.value) : i;
-  }
-
-  // The rows of term `i` of the entry that `closer` closes, or nulls if it is left out. `earlier`
-  // is token_at(row - distance(i)).
-  IXA_INLINE TokenRowsOf<const std::byte> term(int64_t row, GroupToken closer, int i,
-                                               GroupToken earlier, const Faults& faults) const {
-    const GroupToken wanted = {closer.request, closer.position - distance(i)};
+  // Term `i` of the entry that `closer` closes at `row`.
+  IXA_INLINE EntryTerm term(int64_t row, GroupToken closer, int i, const Faults& faults) const {
+    const int distance = terms() - 1 - i;
+    const GroupToken wanted = {closer.request, closer.position - distance};
     if (wanted.position < 0) return {};
-    if (earlier == wanted) {
-      return {value.row(row - distance(i)), gate ? gate.row(row - distance(i)) : nullptr};
+    TokenRowsOf<const std::byte> rows;
+    if (token_at(row - distance) == wanted) {
+      rows = {value.row(row - distance), gate.row(row - distance)};
+    } else {
+      const TokenRowsOf<std::byte> saved = in_states(wanted, row, faults);
+      if (saved.value == nullptr) return {};
+      rows = {saved.value, saved.gate};
     }
-    const TokenRowsOf<std::byte> saved = in_states(wanted, row, faults);
-    return {saved.value, saved.gate};
+    const int second_half = i >= ratio.value ? 1 : 0;
+    const auto from_column = [&](const std::byte* start, const Rows& of) {
+      return start + second_half * dim * size_of(of.dtype);
+    };
+    return {from_column(rows.value, value), gate ? from_column(rows.gate, gate) : nullptr,
+            bias ? from_column(bias.row(i - second_half * ratio.value), bias) : nullptr};
   }
 };
 

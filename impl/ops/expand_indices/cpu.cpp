@@ -10,21 +10,20 @@ void expand_row(const ExpandIndicesParams p, int64_t row, const Faults faults) {
   const int64_t request = p.map.request(row);
   int64_t count = 0;
   const auto append = [&](PositionRange range) {
-    const int64_t kept = smaller<int64_t>(range.count, p.k - count);
-    for (int i = 0; i < kept; ++i) p.write(row, request, count + i, range.first + i, faults);
+    p.write_range(row, request, count, range, faults);
     count += range.count;
   };
   for (int64_t j = 0; j < p.blocks.columns; ++j)
     append(p.block_range(p.blocks.row(row)[j], length));
   append(p.last_range(length));
-  for (int64_t i = count; i < p.k; ++i) p.write(row, request, i, -1, faults);
+  for (int64_t i = count; i < p.k; ++i) p.write_padding(row, i);
   p.write_count(row, count, faults);
 }
 
 }  // namespace
 
 void run(const Call& call, const ExpandIndicesParams& p) {
-  parallel_for(call.device, p.rows, 10.0 * p.rows * (1 + p.k + p.blocks.columns),
+  parallel_for(call.device, p.rows, p.rows * (50 + 2.0 * p.k + 30.0 * p.blocks.columns),
                [&](int64_t row) { expand_row(p, row, call.faults); });
 }
 

@@ -8,6 +8,12 @@ namespace ixa {
 struct PositionRange {
   int first = 0;
   int count = 0;
+
+  // Its part number `i`, when each part has `size` positions.
+  IXA_INLINE PositionRange part(int i, int size) const {
+    const int before = smaller<int64_t>(int64_t{i} * size, count);
+    return {first + before, smaller(size, count - before)};
+  }
 };
 
 // A row's list is the range of each of its blocks, and then its last range.
@@ -47,11 +53,26 @@ struct ExpandIndicesParams {
     return {length - count, count};
   }
 
-  // Column `i` of the outputs. `position` is -1 past the list's end.
-  IXA_INLINE void write(int64_t row, int64_t request, int64_t i, int32_t position,
-                        const Faults& faults) const {
-    indices.row(row).set(i, position);
-    if (slots) slots.row(row).set(i, map.slot(row, request, position, faults));
+  // Lists a range from `column` on, as far as the outputs reach.
+  IXA_INLINE void write_range(int64_t row, int64_t request, int64_t column, PositionRange range,
+                              const Faults& faults) const {
+    const int kept = larger<int64_t>(0, smaller<int64_t>(range.count, k - column));
+    for (int i = 0; indices && i < kept; ++i) indices.row(row).set(column + i, range.first + i);
+    const Divisor& page_size = map.pages.page_size;
+    for (int i = 0; slots && i < kept;) {
+      // Within a page, the slots that follow a sound one are its successors, up to int32's end.
+      const int32_t slot = map.slot(row, request, range.first + i, faults);
+      const int64_t rest_of_page = page_size.value - page_size.remainder(range.first + i);
+      const int64_t sound = slot < 0 ? 1 : smaller(rest_of_page, kInt32Max - slot + 1);
+      const int count = smaller<int64_t>(sound, kept - i);
+      for (int j = 0; j < count; ++j) slots.row(row).set(column + i + j, slot + j);
+      i += count;
+    }
+  }
+
+  IXA_INLINE void write_padding(int64_t row, int64_t column) const {
+    indices.row(row).set(column, -1);
+    slots.row(row).set(column, -1);
   }
 
   // `count` is the length of the whole list, before any cut.

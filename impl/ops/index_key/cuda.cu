@@ -37,10 +37,27 @@ __device__ __forceinline__ OutIndexCache known_cache(OutIndexCache cache) {
   return cache;
 }
 
+// A small call's time is its trips to memory. Blocks past those that hold keys start these trips
+// early, a token to a thread.
 template <typename Team>
-__global__ void __launch_bounds__(Team::kMaxThreads, Team::kAligned ? 0 : 1)
+constexpr bool kPrefetches = Team::kModel&& Team::kCount* kWarp == kModelHeadDim;
+
+__device__ __forceinline__ void prefetch_inputs(const IndexKeyParams& p, int64_t token) {
+  prefetch_lines(p.norm.gamma.data, p.dim * sizeof(float), threadIdx.x, blockDim.x);
+  prefetch_lines(p.norm.beta.data, p.dim * sizeof(float), threadIdx.x, blockDim.x);
+  if (token >= p.tokens) return;
+  prefetch_lines(p.key.row(token), p.dim * size_of(p.key.dtype));
+  prefetch_unless_null(p.slots.from(token).data);
+  prefetch_angles(p.rotation, token);
+}
+
+template <typename Team>
+__global__ void __launch_bounds__(Team::kMaxThreads, Team::kAligned ? 4 : 1)
     prepare_keys(const __grid_constant__ IndexKeyParams p, const Faults faults,
-                 const bool fp8_instruction) {
+                 const unsigned key_blocks, const bool fp8_instruction) {
+  if (kPrefetches<Team> && blockIdx.x >= key_blocks) {
+    return prefetch_inputs(p, (blockIdx.x - key_blocks) * blockDim.x + threadIdx.x);
+  }
   constexpr int kCount = Team::kCount;
   const int dim = Team::kModel ? kModelHeadDim : p.dim;
   const int first = Team::member() * kCount;
@@ -57,6 +74,7 @@ __global__ void __launch_bounds__(Team::kMaxThreads, Team::kAligned ? 0 : 1)
   RunRotation<Team> rotation(p.rotation, token, first);
   SideRun<Team> gamma(p.norm.gamma, first, held);
   SideRun<Team> beta(p.norm.beta, first, held);
+  if (Team::kModel && !kPrefetches<Team>) prefetch_line(source);
   release_dependents();
   wait_for_inputs();
 
@@ -112,9 +130,11 @@ void enqueue_call(const Call& call, const IndexKeyParams& p) {
   constexpr int kLongRun = 8;  // A longer one needs too many registers, beside gamma and beta.
   choose_team<kLongRun>(call, p.tokens, formats_of(p), p.rotation, [&]<typename Team>(Team) {
     const int teams = Team::teams_in_block(call.device, p.tokens, p.dim);
-    const LaunchShape shape = {static_cast<unsigned>(ceil_div(p.tokens, teams)),
-                               Team::block_threads(teams, p.dim)};
-    launch<prepare_keys<Team>>(call, shape, p, call.faults, call.device.has_fp8_conversion());
+    const dim3 threads = Team::block_threads(teams, p.dim);
+    const unsigned key_blocks = ceil_div(p.tokens, teams);
+    const unsigned prefetching = kPrefetches<Team> ? ceil_div(p.tokens, threads.x) : 0;
+    launch<prepare_keys<Team>>(call, {key_blocks + prefetching, threads}, p, call.faults,
+                               key_blocks, call.device.has_fp8_conversion());
   });
 }
 

@@ -31,6 +31,10 @@ struct IndexKeyParams {
   // From the token's position and slot as the caller gave them; an absent slot is -1.
   IXA_INLINE IndexKeyTarget target(int64_t token, int64_t position, int64_t slot,
                                    const Faults& faults) const {
+    const auto below = [](uint64_t index, uint64_t count) { return index < count; };
+    if (below(position, rotation.max_position) && below(slot, cache.slots())) [[likely]] {
+      return {position, slot};
+    }
     if (position < 0 || (slot < 0 && !out)) return {};
     const bool stored = slot >= 0 && faults.in_range(slot, cache.slots(), Fault::kSlot, token);
     if (!rotation.admits(position, token, faults)) return {};

@@ -30,7 +30,7 @@ void write_parts(const KvLoadParams& p, int64_t token, const std::byte* row, DTy
 
 void load_token(const KvLoadParams& p, int64_t token, const Faults& faults) {
   const Format& format = p.cache.format;
-  const StoredRow from = p.source(token, p.slots[token], faults);
+  const StoredRow from = p.source(token, faults);
   if (from.data == nullptr) return write_parts(p, token, nullptr, DType::kF32);
   if (!format.quantised()) return write_parts(p, token, from.data, format.dtype());
   FloatRow row;

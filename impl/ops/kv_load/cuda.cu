@@ -8,21 +8,22 @@ namespace ixa::cuda::kv_load {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRun = 8;       // One store of 16 bytes, in bf16.
-constexpr int kInFlight = 4;  // A thread's tokens.
+constexpr int kRun = 8;               // One store of 16 bytes, in bf16.
+constexpr int kInFlight = 4;          // A thread's tokens.
+constexpr int kMaxTokens = kThreads;  // Of a block.
 
-// A run of a cache row and its scale, as they were loaded. Until then it is zeros.
+// A run of a cache row and its scale, as they were loaded. Until then it is zeros. kF32 stands for
+// every kind of float.
+template <Code kCode>
 class StoredRun {
  public:
   __device__ __forceinline__ void load(const Format& format, int plain_offset, StoredRow row,
                                        int first) {
-    if (!format.quantised()) {
-      return run_.load(row.data + first * size_of(format.dtype()), format.dtype());
-    }
-    if (first >= format.coded_dims) {
+    if (!kQuantised) return run_.load(row.data + first * size_of(format.dtype()), format.dtype());
+    if (is_plain(format, first)) {
       return run_.load(row.data + plain_offset + 2 * (first - format.coded_dims), DType::kBF16);
     }
-    if (format.code == Code::kFp4) {
+    if (kCode == Code::kFp4) {
       run_.load_words<kRun / 8>(row.data + first / 2);
     } else {
       run_.load_words<kRun / 4>(row.data + first);
@@ -33,15 +34,21 @@ class StoredRun {
   }
 
   __device__ __forceinline__ void convert(const Format& format, int first, float (&x)[kRun]) const {
-    if (!format.quantised()) return run_.convert(format.dtype(), x);
-    if (first >= format.coded_dims) return run_.convert(DType::kBF16, x);
-    format.code == Code::kFp4 ? widen_fp4(x) : widen_fp8(x);
+    if (!kQuantised) return run_.convert(format.dtype(), x);
+    if (is_plain(format, first)) return run_.convert(DType::kBF16, x);
+    kCode == Code::kFp4 ? widen_fp4(x) : widen_fp8(x);
     const float scale = scale_from_bits(format.scale, scale_);
 #pragma unroll
     for (float& number : x) number = __fmul_rn(number, scale);
   }
 
  private:
+  static constexpr bool kQuantised = bits_of(kCode) <= 8;
+
+  __device__ __forceinline__ static bool is_plain(const Format& format, int first) {
+    return kCode == Code::kFp8 && first >= format.coded_dims;
+  }
+
   // Shifted into an fp16, a code is worth 2^-14 of its value, subnormals included.
   __device__ __forceinline__ void widen_fp4(float (&x)[kRun]) const {
 #pragma unroll
@@ -70,30 +77,45 @@ class StoredRun {
   uint32_t scale_ = 0;
 };
 
-// A block is (the runs of a row, some tokens).
+// A block is (the runs of a row, some lines), and a line has kInFlight adjacent tokens. One thread
+// finds each token's row for the whole block.
+template <Code kCode>
 __global__ void load_runs(const __grid_constant__ KvLoadParams p, const Faults faults,
                           const int plain_offset) {
+  __shared__ alignas(sizeof(StoredRow)) std::byte found_bytes[kMaxTokens * sizeof(StoredRow)];
+  auto* found = reinterpret_cast<StoredRow*>(found_bytes);
+  const Format& format = p.cache.format;
   const int first = threadIdx.x * kRun;
-  const auto token = [](int i) { return (blockIdx.x * kInFlight + i) * blockDim.y + threadIdx.y; };
+  const int tokens = blockDim.y * kInFlight;
+  const int64_t block_token = int64_t{blockIdx.x} * tokens;
+  const int64_t own_token = block_token + threadIdx.y * kInFlight;
+  const int count = smaller<int64_t>(p.tokens - own_token, kInFlight);
+  std::byte* out = p.floats.at(own_token, first);
+  const int64_t out_stride = p.floats.at(1, first) - p.floats.at(0, first);
+  settle(out);
   release_dependents();
   wait_for_inputs();
 
-  FetchedInt slots[kInFlight];
-  StoredRun runs[kInFlight];
+  for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < tokens; i += blockDim.x * blockDim.y) {
+    const int64_t token = block_token + i;
+    found[i] = token < p.tokens ? p.source(token, faults) : StoredRow{};
+  }
+  __syncthreads();
+  StoredRun<kCode> runs[kInFlight];
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
-    slots[i] = token(i) < p.tokens ? p.slots.fetch(token(i)) : FetchedInt{-1};
+    StoredRow row = found[threadIdx.y * kInFlight + i];
+    if (row.data == nullptr) continue;
+    settle(row.data);  // It also tells the compiler that these are global addresses.
+    settle(row.scales);
+    runs[i].load(format, plain_offset, row, first);
   }
 #pragma unroll
   for (int i = 0; i < kInFlight; ++i) {
-    const StoredRow row = p.source(token(i), slots[i].value(), faults);
-    if (row.data != nullptr) runs[i].load(p.cache.format, plain_offset, row, first);
-  }
-#pragma unroll
-  for (int i = 0; i < kInFlight; ++i) {
+    if (i >= count) break;
     float x[kRun];
-    runs[i].convert(p.cache.format, first, x);
-    round_and_store(x, p.floats.dtype(), p.floats.at(token(i), first), token(i) < p.tokens);
+    runs[i].convert(format, first, x);
+    round_and_store(x, p.floats.dtype(), out + i * out_stride);
   }
 }
 
@@ -102,7 +124,7 @@ __global__ void load_numbers(const __grid_constant__ KvLoadParams p, const Fault
   release_dependents();
   wait_for_inputs();
   const int64_t token = blockIdx.x;
-  const StoredRow row = p.source(token, p.slots[token], faults);
+  const StoredRow row = p.source(token, faults);
   for (int i = threadIdx.x; i < p.floats.dims(); i += blockDim.x) {
     const float number = row.data != nullptr ? decode(p.cache.format, row, i) : 0;
     store_float(p.floats.at(token, i), p.floats.dtype(), 0, number);
@@ -117,12 +139,20 @@ bool suits_runs(const Device& /*device*/, const KvLoadParams& p) {
          (format.plain_dims == 0 || format.plain_offset() % kRunAlignment == 0);
 }
 
-void enqueue_runs(const Call& call, const KvLoadParams& p) {
+template <Code kCode>
+void enqueue_codes(const Call& call, const KvLoadParams& p) {
   const int runs = p.floats.dims() / kRun;
-  const int tokens = ceil_div(kThreads, runs);
-  const LaunchShape shape = {static_cast<unsigned>(ceil_div(p.tokens, tokens * kInFlight)),
-                             dim3(runs, tokens)};
-  launch<load_runs>(call, shape, p, call.faults, p.cache.format.plain_offset());
+  const int lines = smaller(ceil_div(kThreads, runs), kMaxTokens / kInFlight);
+  const LaunchShape shape = {static_cast<unsigned>(ceil_div(p.tokens, lines * kInFlight)),
+                             dim3(runs, lines)};
+  launch<load_runs<kCode>>(call, shape, p, call.faults, p.cache.format.plain_offset());
+}
+
+void enqueue_runs(const Call& call, const KvLoadParams& p) {
+  const Code code = p.cache.format.code;
+  if (code == Code::kFp8) return enqueue_codes<Code::kFp8>(call, p);
+  if (code == Code::kFp4) return enqueue_codes<Code::kFp4>(call, p);
+  enqueue_codes<Code::kF32>(call, p);
 }
 
 void enqueue_general(const Call& call, const KvLoadParams& p) {

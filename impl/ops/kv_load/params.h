@@ -17,7 +17,8 @@ struct KvLoadParams {
   bool empty() const { return tokens == 0; }
 
   // The cache row at the token's slot. Its data is null when the token gets zeros.
-  IXA_INLINE StoredRow source(int64_t token, int64_t slot, const Faults& faults) const {
+  IXA_INLINE StoredRow source(int64_t token, const Faults& faults) const {
+    const int64_t slot = slots[token];
     return faults.in_range(slot, cache.slots, Fault::kSlot, token) ? cache.at(slot) : StoredRow{};
   }
 };

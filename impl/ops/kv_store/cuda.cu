@@ -1,6 +1,8 @@
-// A warp takes each stretch of a token's row, and a lane one run of it.
+// A thread takes one run of a token's row. A block is (runs, tokens).
+#include "impl/cuda/ptx/prefetch.cuh"
 #include "impl/cuda/rows/encode.cuh"
 #include "impl/cuda/runtime/launch.cuh"
+#include "impl/formats/catalogue.h"
 #include "impl/ops/kv_store/params.h"
 
 namespace ixa::cuda::kv_store {
@@ -9,13 +11,16 @@ namespace {
 constexpr int kRun = 16;
 constexpr int kTokensInBlock = 4;  // Blocks start too slowly for one each.
 
-// No group of a KV format crosses a stretch, so a warp shares its scales with no other.
+// The threads of a KV format's largest group. A token has whole teams, and a block whole warps.
+constexpr int kTeamSize = describe(CacheFormat::kFp8Blocks, 1).group / kRun;
+static_assert(kTeamSize * kTokensInBlock % kWarp == 0);
+
 template <bool kAlignedRuns>
-struct StretchTeam : WithinWarp<StretchTeam<kAlignedRuns>, kRun> {
+struct GroupTeam : WithinWarp<GroupTeam<kAlignedRuns>, kRun> {
   static constexpr bool kModel = false;
   static constexpr bool kAligned = kAlignedRuns;
 
-  __device__ static constexpr int size() { return kWarp; }
+  __device__ static constexpr int size() { return kTeamSize; }
 };
 
 // The bf16 numbers after a row's codes, which may have any alignment unless the run is aligned.
@@ -37,21 +42,20 @@ __global__ void store_rows(const __grid_constant__ KvStoreParams p, const Faults
   constexpr int kPieces = kRun / kPiece;
   const uint32_t token = blockIdx.x * kTokensInBlock + threadIdx.y;
   const int first = threadIdx.x * kRun;
-  const int count = p.floats.dims() - first;
+  const int count = token < p.tokens ? p.floats.dims() - first : 0;
   const Format& format = p.cache.format;
   const std::byte* source = p.floats.at(token, first);
   settle(source);
+  if (count > 0) prefetch_line(source);
   release_dependents();
   wait_for_inputs();
-  if (token >= p.tokens) return;
 
   RawRun<kPiece> raw[kPieces];
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     if (i < count) raw[i].load(i == 0 ? source : p.floats.at(token, first + i), p.floats.dtype());
   }
-  const OutStoredRow row = p.target(token, faults);
-  if (row.data == nullptr) return;
+  const OutStoredRow row = count > 0 ? p.target(token, faults) : OutStoredRow{};
 
   float pieces[kPieces][kPiece];
   float x[kRun];
@@ -60,10 +64,11 @@ __global__ void store_rows(const __grid_constant__ KvStoreParams p, const Faults
 #pragma unroll
   for (int i = 0; i < kRun; ++i) x[i] = pieces[i / kPiece][i % kPiece];
   const int coded = format.coded_dims - first;
-  if (format.quantised() && __any_sync(kAllLanes, coded > 0)) {
+  if (format.quantised()) {
     const Encoder encoder = {format, p.scale_format, fp8_instruction};
-    encoder.store_run<StretchTeam<kAligned>>(x, first, coded, row);
+    encoder.store_run<GroupTeam<kAligned>>(x, first, row.data != nullptr ? coded : 0, row);
   }
+  if (row.data == nullptr) return;
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     if (i >= count) break;
@@ -85,7 +90,7 @@ template <bool kAligned>
 void enqueue_call(const Call& call, const KvStoreParams& p) {
   const LaunchShape shape = {
       static_cast<unsigned>(ceil_div(p.tokens, kTokensInBlock)),
-      dim3(round_up(ceil_div(p.floats.dims(), kRun), kWarp), kTokensInBlock)};
+      dim3(round_up(ceil_div(p.floats.dims(), kRun), kTeamSize), kTokensInBlock)};
   launch<store_rows<kAligned>>(call, shape, p, call.faults, p.cache.format.plain_offset(),
                                call.device.has_fp8_conversion());
 }

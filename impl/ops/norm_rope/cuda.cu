@@ -6,13 +6,36 @@
 namespace ixa::cuda::norm_rope {
 namespace {
 
+constexpr int kStretch = LaneTeam::kStretch;
+
+// Attention's queries and results, which are most of the bytes that this operator moves.
+bool has_query_formats(const NormRopeParams& p) {
+  const Rotation& rotation = p.rotation;
+  return p.input.dtype == DType::kBF16 && p.out.dtype == DType::kBF16 && !p.norm.gamma &&
+         rotation.interleaved && rotation.cos_sin.dtype == DType::kF32;
+}
+
+// The call, with what the kernel knows of it compiled in.
+template <int kRuns, bool kQueries>
+__device__ __forceinline__ NormRopeParams known(NormRopeParams p) {
+  p.rotation.hadamard = false;
+  if constexpr (kQueries) {
+    p.dim = kRuns * kStretch;
+    p.input.dtype = p.out.dtype = DType::kBF16;
+    p.norm.gamma = {};
+    p.rotation.interleaved = true;
+    p.rotation.cos_sin.dtype = DType::kF32;
+  }
+  return p;
+}
+
 // A thread holds one run in each of kRuns stretches of the head, so a team's accesses are adjacent.
 // Its run 0 lies in the stretch that RoPE turns. The XOR that arranges this keeps the tree of sums.
-template <typename Team, int kRuns>
+template <typename Team, int kRuns, bool kQueries>
 __global__ void __launch_bounds__(Team::kMaxThreads)
-    turn_heads(const __grid_constant__ NormRopeParams p, const Faults faults) {
+    turn_heads(const __grid_constant__ NormRopeParams given, const Faults faults) {
   constexpr int kCount = Team::kCount;
-  constexpr int kStretch = LaneTeam::kStretch;
+  const NormRopeParams p = known<kRuns, kQueries>(given);
   // Teams past the end repeat the last head, to keep their warp together.
   const uint32_t number = Team::number(blockIdx.x);
   const uint32_t flat_head = min(number, static_cast<uint32_t>(p.rows * p.heads - 1));
@@ -22,12 +45,16 @@ __global__ void __launch_bounds__(Team::kMaxThreads)
   const auto first = [&](int run) {
     return (run ^ turned_stretch) * kStretch + Team::member() * kCount;
   };
-  const auto held = [&](int run) { return first(run) < p.dim; };
+  const auto held = [&](int run) { return kQueries || first(run) < p.dim; };
   const std::byte* source = p.input.row(row, head);
   std::byte* out = p.out.row(row, head);
   settle(source);
   settle(out);
   RunRotation<Team> rotation(p.rotation, row, first(0));
+#pragma unroll
+  for (int run = 0; run < kRuns; ++run) {
+    if (held(run)) prefetch_line(source + first(run) * size_of(p.input.dtype));
+  }
   release_dependents();
   wait_for_inputs();
 
@@ -77,13 +104,13 @@ __global__ void __launch_bounds__(Team::kMaxThreads)
   }
 }
 
-template <typename Team, int kRuns>
+template <typename Team, int kRuns, bool kQueries = false>
 void enqueue_teams(const Call& call, const NormRopeParams& p) {
   const int64_t heads = p.rows * p.heads;
   const int teams = Team::teams_in_block(call.device, heads, p.dim);
   const LaunchShape shape = {static_cast<unsigned>(ceil_div(heads, teams)),
                              Team::block_threads(teams, p.dim)};
-  launch<turn_heads<Team, kRuns>>(call, shape, p, call.faults);
+  launch<turn_heads<Team, kRuns, kQueries>>(call, shape, p, call.faults);
 }
 
 bool suits_warps(const Device& /*device*/, const NormRopeParams& p) {
@@ -92,10 +119,12 @@ bool suits_warps(const Device& /*device*/, const NormRopeParams& p) {
 }
 
 void enqueue_warps(const Call& call, const NormRopeParams& p) {
-  static_assert(4 * LaneTeam::kStretch == kMaxHeadDim);
-  if (p.dim <= LaneTeam::kStretch) return enqueue_teams<LaneTeam, 1>(call, p);
-  if (p.dim <= 2 * LaneTeam::kStretch) return enqueue_teams<LaneTeam, 2>(call, p);
-  enqueue_teams<LaneTeam, 4>(call, p);
+  static_assert(4 * kStretch == kMaxHeadDim);
+  if (p.dim <= kStretch) return enqueue_teams<LaneTeam, 1>(call, p);
+  if (p.dim > 2 * kStretch) return enqueue_teams<WarpTeam, 4>(call, p);
+  if (p.dim == 2 * kStretch && has_query_formats(p))
+    return enqueue_teams<WarpTeam, 2, true>(call, p);
+  enqueue_teams<WarpTeam, 2>(call, p);
 }
 
 constexpr Kernel<NormRopeParams> kKernels[] = {

@@ -158,6 +158,7 @@ __device__ __forceinline__ void write_whole_pages(const BatchMetadataParams& p, 
   const int begin = blockIdx.x * job.page_columns_each;
   const int end = min(begin + job.page_columns_each, static_cast<int>(p.page_table.columns));
   const int64_t id = fetched_id.value();
+  __builtin_assume(p.req_to_token.data != nullptr);
   const bool admitted = p.admits(id, b, Faults{});  // The blocks that write vectors report it.
   const auto* slots =
       reinterpret_cast<const int32_t*>(p.req_to_token.data + id * p.req_to_token.row_stride);
