@@ -29,6 +29,12 @@ struct SharedOperand {
   __device__ __forceinline__ static int step_offset(int row, int chunk) {
     return row / 8 * 256 + chunk * 128 + row % 8 * 16;
   }
+  // The same, hidden from the compiler, which would otherwise build each sum from its fields again.
+  __device__ __forceinline__ SharedOperand opaque() const {
+    auto low = static_cast<uint32_t>(descriptor);
+    asm("" : "+r"(low));
+    return {(descriptor & 0xffffffff00000000) | low};
+  }
   // The address field never carries, so only the low word changes.
   __device__ __forceinline__ SharedOperand operator+(int bytes) const {
     return {(descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + bytes / 16)};

@@ -83,6 +83,19 @@ __device__ __forceinline__ void store_output(const TiledAttention& task, const R
   }
 }
 
+// A whole row's, straight from the registers.
+template <typename S>
+__device__ __forceinline__ void store_output_directly(const Results& results,
+                                                      const float* normalisers,
+                                                      const float (&out)[kHalfDims / 2]) {
+  const int offset = (thread_id() / kWarpgroup - 1) * 2 * kHalfDims;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    store_row<S::kType>(ixa::advance(results.out(first_head() + local_head(half)), offset), out,
+                        half, normalisers[local_head(half)], lane_id());
+  }
+}
+
 // Issues O = O * decay + P V for the tile in `stage`.
 template <typename S>
 __device__ __forceinline__ void start_sum(Shared& shared, int stage, float (&out)[kHalfDims / 2]) {
@@ -120,12 +133,15 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
 
   Turn turn = {1, -1};
   typename Gatherer<S>::Note note;  // Of the tile that is to be decoded next.
-  for (int segment = 0;; ++segment) {
+  for (int segment = 0, tile = -3;; ++segment) {
     const bool has_next = row < last_row;
     const int next_row = row + task.division.row_step;
+    // In a prefill over floats the output needs no stage, and the next tile 1 loads under its
+    // stores.
+    const bool runs_on = !S::kDecodes && has_next && task.division.row_step > 1;
     float out[kHalfDims / 2] = {};
     int count = kStages;  // Until it is known.
-    for (int tile = segment == 0 ? -3 : -2;; turn = turn.next()) {
+    for (;; turn = turn.next()) {
       if (tile >= -1) shared.scored[turn.stage].wait(turn.phase);
       if (tile == -1) count = shared.tile_turns(has_next);
       if (tile >= 0) start_sum<S>(shared, turn.stage, out);
@@ -134,10 +150,11 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
       if constexpr (S::kDecodes) {
         shared.filled[turn.next().stage].arrive_if(tile > 0 && tile + 1 < count);
       }
-      // The stage's next turn is a later tile's, the next Q's, or the next segment's tile 0's.
+      // The stage's next turn is a later tile's, the next Q's, or a first tile's of the next
+      // segment.
       const int left = count - (tile + kStages);
-      const int later = left > 0 ? tile + kStages : 0;
-      const bool copies = left > 0 || (left == -1 && has_next);
+      const int later = left > 0 ? tile + kStages : -1 - left;
+      const bool copies = left > 0 || (left == -1 && has_next) || (left == -2 && runs_on);
       typename Gatherer<S>::TileCopy copy = {.rows = {}, .note = note};
       if (copies) copy = gatherer.locate(later, turn.stage);
       wgmma_wait<0>();
@@ -165,10 +182,17 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
       note = copy.note;
       if (++tile == count) break;
     }
-    // With no tile, the output goes through Q's stage.
     shared.normalised.wait(segment);
-    store_output<S>(task, Results(task, shared.share.of_row(task, row)), shared.tiles[turn.stage],
-                    shared.factors[turn.next().stage].normalisers, out);
+    const Results results(task, shared.share.of_row(task, row));
+    const float* normalisers = shared.factors[turn.next().stage].normalisers;
+    if (runs_on) {
+      store_output_directly<S>(results, normalisers, out);
+      turn = turn.next();
+    } else {
+      // With no tile, the output goes through Q's stage.
+      store_output<S>(task, results, shared.tiles[turn.stage], normalisers, out);
+    }
+    tile = runs_on ? -1 : -2;
     if (!has_next) break;
     row = next_row;
   }
@@ -195,9 +219,10 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ti
     wait_for_inputs();
     release_dependents();
     Turn turn;
+    int last_sign = TileCount::fetch_last(Tiles(task, shared.share.first));
     for (int row = shared.share.first.row; row <= shared.share.last.row;
          row += task.division.row_step) {
-      score_segment<S>(task, shared, row, turn);
+      score_segment<S>(task, shared, row, turn, last_sign);
     }
   } else {
     shrink_registers<160>();

@@ -49,7 +49,7 @@ struct Queries {
   template <typename Release>
   __device__ __forceinline__ void score(const Shared& shared, int stage,
                                         float (&products)[kKeys / 2], Release release) const {
-    const auto keys = SharedOperand::at(shared_address(shared.tiles[stage]));
+    const auto keys = SharedOperand::at(shared_address(shared.tiles[stage])).opaque();
     const auto tail = SharedOperand::at(shared_address(shared.query_tail));
     wgmma_fence();
 #pragma unroll
@@ -97,14 +97,14 @@ struct HopefulSoftmax : HeadSoftmax {
   }
 };
 
-// From Q's turn to the next segment's. Over floats, a tile's sum is released during the scoring of
-// the next, so that it runs under that tile's softmax rather than beside its products.
+// From Q's turn to the next segment's, for which it also renews `last_sign`. Over floats, a tile's
+// sum is released during the scoring of the next, so that it runs under that tile's softmax rather
+// than beside its products.
 template <typename S>
 __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared& shared, int row,
-                                              Turn& turn) {
+                                              Turn& turn, int& last_sign) {
   constexpr bool kDefer = !S::kDecodes;
   const Tiles tiles(task, shared.share.of_row(task, row));
-  const int last_sign = TileCount::fetch_last(tiles);
   shared.filled[turn.stage].wait(turn.phase);
   const Queries<S> queries(shared, turn.stage);
   fence_async_proxy();
@@ -115,6 +115,7 @@ __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared
   // The blocks move in step, and would otherwise all wait for memory at once.
   if (row < shared.share.last.row) {
     const Tiles next(task, shared.share.of_row(task, row + task.division.row_step));
+    last_sign = TileCount::fetch_last(next);
     prefetch_queries(task, next.row);
     prefetch_to_l2(next.entry_at(next.column(0, thread_id() * kPrefetchBytes / 4)));
   }
