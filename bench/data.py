@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -99,7 +99,7 @@ class Data:
         """`kind` is "bf16", "fp32" or a cache format."""
         if kind in _FLOAT_CACHES:
             return (LATENT_DIM + rope_dim) * _FLOAT_CACHES[kind].itemsize
-        return indexattn.kv_row_bytes(kind, LATENT_DIM, rope_dim)
+        return indexattn.kv_row_bytes(cast(Any, kind), LATENT_DIM, rope_dim)
 
     def kv_caches(self, copies: int, slots: int, kind: str, rope_dim: int) -> list[Tensor]:
         """Each is [slots, width]. A format in planes has pages of PAGE_SIZE."""
