@@ -12,9 +12,12 @@ inline constexpr int kChunkDims = kWarp * kLaneDims;
 inline constexpr int kBatch = 8;
 
 // Some libraries mark a part with no key by +inf.
-__device__ __forceinline__ float load_lse(const std::byte* at) {
-  const float lse = load<float>(at);
+__device__ __forceinline__ float usual_lse(float lse) {
   return lse == kInfinity ? -kInfinity : lse;
+}
+
+__device__ __forceinline__ float load_lse(const std::byte* at) {
+  return usual_lse(load<float>(at));
 }
 
 // A weighted sum of parts, for the dims of one lane. Weights are exp(lse - largest).
@@ -77,12 +80,16 @@ __device__ __forceinline__ void add_batch(Merged& merged, const Parts& parts, DT
   for (int i = 0; i < kBatch; ++i) {
     lses[i] = -kInfinity;
     if (base + i >= end) continue;
-    lses[i] = load_lse(parts.lses.row(base + i, row).data + head * parts.lses.column_stride);
+    lses[i] = load<float>(parts.lses.row(base + i, row).data + head * parts.lses.column_stride);
     load_dims<kVector>(values[i], parts.outs.row(base + i, row, head), dtype, first,
                        parts.value_dim);
   }
+  // No load is looked at above, since the next one would wait for it.
 #pragma unroll
-  for (const float lse : lses) largest = fmaxf(largest, lse);
+  for (float& lse : lses) {
+    lse = usual_lse(lse);
+    largest = fmaxf(largest, lse);
+  }
   merged.raise_to(largest);
 #pragma unroll
   for (int i = 0; i < kBatch; ++i) merged.add(lses[i], 1, values[i]);

@@ -81,10 +81,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
   wait_for_inputs();
   release_dependents();
 
-  float x[kParts][kLaneDims] = {};
+  // Widening waits for its load, so it comes after all of them.
+  using Stored = std::conditional_t<kFloat32, float4, uint2>;
+  Stored stored[kParts] = {};
 #pragma unroll
   for (int i = 0; i < kParts; ++i, values += parts.outs.stride[0]) {
-    if (first + i < count) load_dims<true>(x[i], values, dtype, 0, 0);
+    if (first + i < count) stored[i] = load<Stored>(values);
   }
   // Or most of those loads would start only after the shuffles have waited for these.
   if constexpr (kParts == kBatch) __syncthreads();
@@ -94,8 +96,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
   for (int i = 0; i < (kParts == kBatch ? 2 : 1); ++i) {
     if (i * kWarp + lane_id() >= count) continue;
     if (!kFloat32 && parts.has_units) units[i] = load<float>(lse[i] + sizeof(float));
-    lses[i] = load_lse(lse[i]);
+    lses[i] = load<float>(lse[i]);
   }
+  for (float& x : lses) x = usual_lse(x);
   constexpr int kLanes = kParts == kBatch ? kWarp : kParts;  // Those that hold an lse.
   const float largest = __shfl_sync(kAllLanes, lanes_max<1, kLanes>(fmaxf(lses[0], lses[1])), 0);
   const float weights[2] = {__expf(lses[0] - softmax_origin(largest)),
@@ -106,9 +109,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
   for (int i = 0; i < kParts; ++i) {
     const float weight = __shfl_sync(
         kAllLanes, first < kWarp ? weights[0] * units[0] : weights[1] * units[1], first + i);
-    if (weight == 0) continue;
-    sum = {sum.x + weight * x[i][0], sum.y + weight * x[i][1], sum.z + weight * x[i][2],
-           sum.w + weight * x[i][3]};
+    if (weight == 0) stored[i] = {};  // Its values may be anything.
+    float x[kLaneDims];
+    load_dims<true>(x, reinterpret_cast<const std::byte*>(&stored[i]), dtype, 0, 0);
+    sum = {sum.x + weight * x[0], sum.y + weight * x[1], sum.z + weight * x[2],
+           sum.w + weight * x[3]};
   }
   if (const int team = blockDim.x / kWarp; kParts == kBatch && team > 1) {
     shares[threadIdx.y * team + member][lane_id()] = sum;

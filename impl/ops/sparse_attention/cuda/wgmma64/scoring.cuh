@@ -5,19 +5,6 @@
 
 namespace ixa::cuda::sparse_attention::wgmma64 {
 
-// Brings the block's queries of a row into L2.
-__device__ __forceinline__ void prefetch_queries(const TiledAttention& task, int row) {
-  constexpr int kDims = kPrefetchBytes / 2;
-  const int head = min(first_head() + static_cast<int>(thread_id() / 2), task.p.heads - 1);
-  const std::byte* first = task.p.query.row(row, head);
-#pragma unroll 1
-  for (int dim = thread_id() % 2 * kDims; dim < task.p.query_dim; dim += 2 * kDims) {
-    prefetch_to_l2(first + 2 * dim);
-  }
-  const int dim = task.p.query_dim + thread_id() % 2 * kDims;
-  if (dim < task.p.dim) prefetch_to_l2(query_at(task.p, row, head, dim));
-}
-
 // Q's registers, and its products with a tile.
 template <typename S>
 struct Queries {
@@ -112,12 +99,9 @@ __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared
   const int count = shared.tile_turns(row < shared.share.last.row);
   shared.scored[turn.stage].arrive();
   turn = turn.next();
-  // The blocks move in step, and would otherwise all wait for memory at once.
   if (row < shared.share.last.row) {
     const Tiles next(task, shared.share.of_row(task, row + task.division.row_step));
     last_sign = TileCount::fetch_last(next);
-    prefetch_queries(task, next.row);
-    prefetch_to_l2(next.entry_at(next.column(0, thread_id() * kPrefetchBytes / 4)));
   }
 
   HopefulSoftmax<S::kType> softmax;
