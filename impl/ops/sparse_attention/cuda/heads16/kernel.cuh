@@ -73,22 +73,28 @@ __device__ __forceinline__ void attend_segment(const TiledAttention& task,
   wait_for_inputs();
   release_dependents();
 
-  Entry entry = tiles.fetch(first_entry, tiles.column(0, thread_id()));
-  products.load_query(query_rows);
-  for (bool first = true;; first = false) {
-    const int count = read_window<S>(tiles, shared.ring, entry);
-    const int next_column = tiles.first_column + S::kWindow;
-    const bool is_last = next_column >= tiles.end;
-    const int second_tile = uniform((task.second_column - tiles.first_column) / S::kKeys);
-    const auto pool_of = [&](int tile) -> const TiledPool& {
-      return task.pools[tile >= second_tile];
-    };
+  int count = 0;        // The window's tiles.
+  int second_tile = 0;  // The first of pool 1.
+  const auto pool_of = [&](int tile) -> const TiledPool& {
+    return task.pools[tile >= second_tile];
+  };
+  const auto start_window = [&](Entry entry) {
+    count = read_window<S>(tiles, shared.ring, entry);
+    second_tile = uniform((task.second_column - tiles.first_column) / S::kKeys);
 #pragma unroll 1
     for (int tile = 0; tile < kAhead; ++tile) {
       loader.look_up(tile);
       loader.start(pool_of(tile), tile, tile < count);
     }
-    if (first) products.prepare_query();
+  };
+  const Entry entry = tiles.fetch(first_entry, tiles.column(0, thread_id()));
+  products.load_query(query_rows);
+  start_window(entry);
+  // Inside the loop, this would leave Q in the registers of its loads, to be moved for every mma.
+  products.prepare_query();
+  while (true) {
+    const int next_column = tiles.first_column + S::kWindow;
+    const bool is_last = next_column >= tiles.end;
     for (int tile = 0, stage = 0, free_stage = kAhead; tile < count; ++tile) {
       loader.look_up(tile + kAhead);
       const auto present = reinterpret_cast<const typename S::Mask*>(shared.ring.present)[tile];
@@ -102,8 +108,9 @@ __device__ __forceinline__ void attend_segment(const TiledAttention& task,
     if (is_last) break;
     tiles.open(shared.ring.share.of_row(task, row));
     tiles.first_column = next_column;
-    entry = tiles.fetch(tiles.column(0, thread_id()));
+    const Entry next = tiles.fetch(tiles.column(0, thread_id()));
     __syncthreads();
+    start_window(next);
   }
   products.finish(Results(task, shared.ring.share.of_row(task, row)));
 }

@@ -45,6 +45,7 @@ struct CodeAttention : WarpAttention<S> {
   // Brings the query's steps to fp16. Those that are fp16 already are rewritten too, or they would
   // stay in the pairs of registers that they were loaded into, which mma wants apart.
   __device__ __forceinline__ void prepare_query() {
+    const uint32_t choice = this->bf16_query() ? 0x7654 : 0x3210;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       max_logit[half] = -kInfinity;
@@ -60,7 +61,7 @@ struct CodeAttention : WarpAttention<S> {
       for (int j = 0; j < 2 * kSteps; ++j) {
         const float2 x = unpack_pair<DType::kBF16>(pair_at(j));
         const uint32_t narrowed = pack_pair<DType::kF16>(x.x * unit.to, x.y * unit.to);
-        pair_at(j) = this->bf16_query() ? narrowed : pair_at(j);
+        pair_at(j) = __byte_perm(pair_at(j), narrowed, choice);
       }
     }
   }
