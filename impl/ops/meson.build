@@ -71,8 +71,8 @@ cuda_sources = files(
 
 # For sm_90a alone.
 sm90_sources = files(
-  'extend_attention/cuda/wgmma.cu',
   'index_scores/cuda/bulk/kernel.cu',
+  'extend_attention/cuda/wgmma/kernel.cu',
   'index_scores/cuda/gather/wgmma.cu',
   'sparse_attention/cuda/wgmma16/kernel.cu',
   'sparse_attention/cuda/wgmma64/kernel.cu',

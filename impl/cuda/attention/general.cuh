@@ -26,6 +26,7 @@
 #pragma once
 
 #include "impl/core/call.h"
+#include "impl/cuda/attention/panels.cuh"
 #include "impl/cuda/attention/softmax.cuh"
 #include "impl/cuda/ptx/copy.cuh"
 #include "impl/formats/caches.h"
@@ -65,18 +66,16 @@ inline constexpr int kKeys = kThreads;
 inline constexpr int kDepth = 32;              // Of a piece, along the axis that its product sums.
 inline constexpr int kWidth = 4 * kWarp;       // Along the other axis: keys of K, or columns of V.
 inline constexpr int kKeyStride = kDepth + 4;  // The padding spreads a column over the banks.
+inline constexpr int kColumnRuns = 4;  // Of O, each kWidth wide. Wider values take several sweeps.
+inline constexpr int kColumns = kColumnRuns * kWidth;
 inline constexpr int kStages = 3;
 inline constexpr float kHidden = -1;  // Stands for the weight of a key that its row does not see.
 
-// More rows reuse each read of a key more, and leave registers for fewer columns of O. Values that
-// are wider than kColumns take several sweeps over the keys.
 template <int kWarpRowCount>
 struct alignas(16) Block {
   static constexpr int kWarpRows = kWarpRowCount;
   static constexpr int kRows = kWarpRows * kThreads / kWarp;
-  static constexpr int kColumnRuns = 16 / kWarpRows;  // Of kWidth.
-  static constexpr int kColumns = kColumnRuns * kWidth;
-  static constexpr int kResident = kWarpRows == 4 ? 3 : 2;  // On a multiprocessor, at most.
+  static constexpr int kResident = kWarpRows == 4 ? 3 : 2;  // As far as the registers go.
 
   struct Stage {
     float queries[kRows][kDepth];
@@ -89,6 +88,10 @@ struct alignas(16) Block {
   const std::byte* scales[kKeys];
   QueryPieces queries[kRows];
 };
+
+// The taller block does more for each read of a key. Both give a row the same bytes.
+using Short = Block<4>;
+using Tall = Block<8>;
 
 __device__ __forceinline__ float4& four(float* at) { return *reinterpret_cast<float4*>(at); }
 
@@ -211,12 +214,10 @@ __device__ __forceinline__ void widen_stage(B& block, typename B::Stage& stage,
   }
 }
 
-// Adds a piece's share of the warp's rows times this lane's keys. The share is summed apart first,
-// which keeps the rounding error of a long sum small.
+// Adds a piece's share of the warp's rows times this lane's keys.
 template <typename Stage, int kWarpRows>
 __device__ __forceinline__ void add_products(Stage& stage, int first_row,
                                              float (&products)[kWarpRows][4]) {
-  float shares[kWarpRows][4] = {};
 #pragma unroll 2
   for (int i = 0; i < kDepth; i += 4) {
     float4 k[4];
@@ -228,13 +229,11 @@ __device__ __forceinline__ void add_products(Stage& stage, int first_row,
       const float4 q = four(&stage.queries[first_row + r][i]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        float& s = shares[r][j];
+        float& s = products[r][j];
         s = fmaf(q.w, k[j].w, fmaf(q.z, k[j].z, fmaf(q.y, k[j].y, fmaf(q.x, k[j].x, s))));
       }
     }
   }
-#pragma unroll
-  for (int i = 0; i < 4 * kWarpRows; ++i) products[i / 4][i % 4] += shares[i / 4][i % 4];
 }
 
 // Adds a piece's values, weighted. With kMasked it passes over hidden ones, which may hold NaN.
@@ -324,7 +323,7 @@ struct RunningRows {
 template <typename B, typename Problem>
 __device__ __forceinline__ void attend_tile(B& block, const Problem& problem, int first_key,
                                             int first_column, RunningRows& running,
-                                            float (&sums)[B::kColumnRuns][B::kWarpRows][4]) {
+                                            float (&sums)[kColumnRuns][B::kWarpRows][4]) {
   const int key = first_key + static_cast<int>(threadIdx.x);
   const KeyRows found = key < problem.key_end() ? problem.key_rows(key) : KeyRows{};
   if (__syncthreads_or(found.key != nullptr) == 0) return;
@@ -339,7 +338,7 @@ __device__ __forceinline__ void attend_tile(B& block, const Problem& problem, in
                         (problem.dim() | problem.query_dim() | problem.value_dim()) % 4 == 0);
 
   const int keys = min(problem.key_end() - first_key, kKeys);
-  const int runs = ceil_div(min(problem.value_dim() - first_column, +B::kColumns), kWidth);
+  const int runs = ceil_div(min(problem.value_dim() - first_column, kColumns), kWidth);
   // The last columns of V go first: where the values are the keys, L2 is likeliest to hold those.
   const auto after = [&](const Piece& piece) -> Piece {
     if (!piece.of_values) {
@@ -356,7 +355,7 @@ __device__ __forceinline__ void attend_tile(B& block, const Problem& problem, in
   };
 
   const int first_row = warp_id() * B::kWarpRows;
-  float partial[B::kWarpRows][4] = {};  // S, and then this tile's share of a run of O.
+  float partial[B::kWarpRows][4] = {};  // A run of S, or this tile's share of a run of O.
   bool masked = false;
   Piece ahead;
   Piece next;
@@ -382,13 +381,16 @@ __device__ __forceinline__ void attend_tile(B& block, const Problem& problem, in
     auto& stage = block.stages[static_cast<unsigned>(number) % kStages];
     if (!piece.of_values) {
       add_products(stage, first_row, partial);
-      if (!next.of_values) continue;
+      // A long product is summed in runs, which keeps its rounding error small.
+      if (!next.of_values && next.first_column % kWidth != 0) continue;
 #pragma unroll
       for (int r = 0; r < B::kWarpRows; ++r) {
-        four(&block.weights[first_row + r][4 * lane_id()]) = {partial[r][0], partial[r][1],
-                                                              partial[r][2], partial[r][3]};
+        float4& place = four(&block.weights[first_row + r][4 * lane_id()]);
+        const float4 before = piece.first_column >= kWidth ? place : float4{};
+        place = {before.x + partial[r][0], before.y + partial[r][1], before.z + partial[r][2],
+                 before.w + partial[r][3]};
       }
-      masked = running.weigh(block, problem, first_row, first_key);
+      if (next.of_values) masked = running.weigh(block, problem, first_row, first_key);
     } else {
       if (masked) {
         add_values<true>(stage.numbers, block.weights + first_row, piece.first_key, partial);
@@ -397,7 +399,7 @@ __device__ __forceinline__ void attend_tile(B& block, const Problem& problem, in
       }
       if (next.first_key > 0) continue;
 #pragma unroll
-      for (int run = 0; run < B::kColumnRuns; ++run) {
+      for (int run = 0; run < kColumnRuns; ++run) {
         if (first_column + run * kWidth != piece.first_column) continue;
 #pragma unroll
         for (int r = 0; r < B::kWarpRows; ++r) {
@@ -416,37 +418,39 @@ template <typename B, typename Problem>
 __device__ __forceinline__ void attend(const Problem& problem) {
   extern __shared__ float4 general_shared[];
   B& block = *reinterpret_cast<B*>(general_shared);
-  const int first_row = warp_id() * B::kWarpRows;
   if (const int row = threadIdx.x; row < B::kRows) {
     block.queries[row] = row < problem.rows() ? problem.query(row) : QueryPieces{};
   }
-  for (int column = 0; column == 0 || column < problem.value_dim(); column += B::kColumns) {
+  for (int column = 0; column == 0 || column < problem.value_dim(); column += kColumns) {
     RunningRows running;
-    for (int r = 0; r < B::kWarpRows; ++r) block.totals[first_row + r][lane_id()] = 0;
-    float sums[B::kColumnRuns][B::kWarpRows][4] = {};
+    for (int r = 0; r < B::kWarpRows; ++r)
+      block.totals[warp_id() * B::kWarpRows + r][lane_id()] = 0;
+    float sums[kColumnRuns][B::kWarpRows][4] = {};
     for (int key = problem.key_begin(); key < problem.key_end(); key = problem.next_tile(key)) {
       attend_tile(block, problem, key, column, running, sums);
     }
 
+    const int first_row = warp_id() * B::kWarpRows;
+    const int lane = fresh_lane_id();
     // The warp's rows of O pass through its rows of the weights, so that one loop can write them.
 #pragma unroll
-    for (int run = 0; run < B::kColumnRuns; ++run) {
+    for (int run = 0; run < kColumnRuns; ++run) {
       const int first = column + run * kWidth;
       if (run > 0 && first >= problem.value_dim()) break;
       __syncwarp();
 #pragma unroll
       for (int r = 0; r < B::kWarpRows; ++r) {
         const float(&s)[4] = sums[run][r];
-        four(&block.weights[first_row + r][4 * lane_id()]) = {s[0], s[1], s[2], s[3]};
+        four(&block.weights[first_row + r][4 * lane]) = {s[0], s[1], s[2], s[3]};
       }
       __syncwarp();
 #pragma unroll 1
       for (int r = 0; r < min(problem.rows() - first_row, +B::kWarpRows); ++r) {
         const RowResult result =
             problem.finish(first_row + r, __shfl_sync(kAllLanes, running.max, r),
-                           lanes_sum(block.totals[first_row + r][lane_id()]));
+                           lanes_sum(block.totals[first_row + r][lane]));
 #pragma unroll 1
-        for (int i = lane_id(); i < min(problem.value_dim() - first, kWidth); i += kWarp) {
+        for (int i = lane; i < min(problem.value_dim() - first, kWidth); i += kWarp) {
           store_float(result.out, result.dtype, first + i,
                       block.weights[first_row + r][i] * result.factor);
         }

@@ -16,6 +16,10 @@ __device__ __forceinline__ float usual_lse(float lse) {
   return lse == kInfinity ? -kInfinity : lse;
 }
 
+__device__ __forceinline__ float load_lse(const std::byte* at) {
+  return usual_lse(load<float>(at));
+}
+
 // A weighted sum of parts, for the dims of one lane. Weights are exp(lse - largest).
 struct Merged {
   float largest = -kInfinity;

@@ -37,7 +37,8 @@ template <int kCount, int kPanels>
 __device__ __noinline__ void gather_numbers(uint32_t tile, int panel_bytes, int first_row,
                                             const std::byte* source, int bytes) {
   constexpr int kPanelRows = kCount * kPanels;
-  constexpr int kInFlight = kPanelRows % 16 == 0 ? 16 : kPanelRows % 12 == 0 ? 12 : 4;
+  // As many as the callers' accumulators leave registers for.
+  constexpr int kInFlight = kPanelRows <= 32 ? kPanelRows : kPanelRows % 16 == 0 ? 16 : 12;
   static_assert(kPanelRows % kInFlight == 0);
   const int lane = lane_id();
 #pragma unroll 1

@@ -163,27 +163,32 @@ __device__ __forceinline__ void store_results(const ExtendAttentionParams& p, co
                                               const float (&sums)[kCount], bool aligned) {
   const int lane = fresh_lane_id();
   const int columns = p.value_dim - first_column;
+  const bool split = __any_sync(kAllLanes, item.splits > 1);
+  const AttentionOutputs& outputs = split ? plan.partials.outputs : plan.outputs;
+  // The tensor cores wait for this, so it has no branches, and the two rows' steps interleave.
+  std::byte* out[2];
+  float factor[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int r = first_row + lane / 4 + 8 * half;
+    const auto [row, head] = result_place(p, plan, item, min(r, item.rows - 1));
     const float total = softmax.total(half);
-    RowResult result = {};
-    if (r < item.rows) {
-      result = finish_row(p, plan, item, r, softmax.largest[half], total,
-                          lane % 4 == 0 && first_column == 0);
-    }
-    if (__any_sync(kAllLanes, item.splits > 1)) {
-      store_row<DType::kF32>(ixa::advance(result.out, 4 * first_column), sums, half, result.factor,
-                             lane, columns);
-      continue;
-    }
-    std::byte* out = ixa::advance(result.out, kNumberBytes * first_column);
-    if (aligned) {
-      store_row<kType>(out, sums, half, result.factor, lane, columns);
-    } else {
-      store_numbers<kType>(out, sums, half, result.factor, lane, columns);
+    const float largest = softmax.largest[half];
+    const float sink = outputs.sinks ? fast_exp2(outputs.sinks[head] * kLog2E - largest) : 0;
+    factor[half] = total == 0 ? 0 : fast_reciprocal(total + sink);
+    const int bytes = first_column * (split ? sizeof(float) : kNumberBytes);
+    out[half] = r < item.rows ? outputs.out.row(row, head) + bytes : nullptr;
+    if (outputs.lse && r < item.rows && lane % 4 == 0 && first_column == 0) {
+      outputs.store_lse(row, head, largest, total);
     }
   }
+  const auto for_both_rows = [&](auto store) {
+    store(out[0], sums, 0, factor[0], lane, columns);
+    store(out[1], sums, 1, factor[1], lane, columns);
+  };
+  if (split) return for_both_rows([](auto&&... row) { store_row<DType::kF32>(row...); });
+  if (aligned) return for_both_rows([](auto&&... row) { store_row<kType>(row...); });
+  for_both_rows([](auto&&... row) { store_numbers<kType>(row...); });
 }
 
 }  // namespace ixa::cuda::extend_attention

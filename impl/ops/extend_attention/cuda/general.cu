@@ -5,8 +5,8 @@
 namespace ixa::cuda::extend_attention {
 namespace {
 
-using Short = general::Block<4>;
-using Tall = general::Block<8>;
+using general::Short;
+using general::Tall;
 
 // An item as a Problem of attention/general.cuh.
 struct ExtendProblem {
@@ -51,7 +51,9 @@ struct ExtendProblem {
     return __fmul_rn(p.logit_cap > 0 ? p.logit_cap * tanhf(scaled / p.logit_cap) : scaled, kLog2E);
   }
   __device__ RowResult finish(int r, float max, float sum) const {
-    return finish_row(p, plan, item, r, max, sum, lane_id() == 0);
+    const auto [row, head] = result_place(p, plan, item, r);
+    return finish_row(item.splits > 1 ? plan.partials.outputs : plan.outputs, row, head, max, sum,
+                      lane_id() == 0);
   }
 };
 
@@ -62,8 +64,7 @@ __global__ void __launch_bounds__(general::kThreads, Block::kResident)
   __shared__ Item item;
   wait_for_inputs();
   release_dependents();
-  const int64_t items = plan.totals->items;
-  for (int64_t index = blockIdx.x; index < items; index = claim_item_together(plan)) {
+  for (int64_t index = blockIdx.x; index < plan.totals->items; index = claim_item_together(plan)) {
     if (warp_id() == 0) publish_item(p, plan, index, item);
     __syncthreads();
     general::attend<Block>(ExtendProblem{p, plan, faults, item});
@@ -89,11 +90,9 @@ std::array<ExtendKernel, 2> general_extend_kernels(const Device& device) {
   return {kernel_of<Short>(device), kernel_of<Tall>(device)};
 }
 
-// The two give a row the same bytes, so the batch may choose between them.
 ExtendKernel general_extend_kernel(const Device& device, const ExtendAttentionParams& p) {
   const bool many_rows = p.tokens * (p.heads / p.kv_heads) > p.requests * Short::kRows;
-  return many_rows && p.value_dim <= Tall::kColumns ? kernel_of<Tall>(device)
-                                                    : kernel_of<Short>(device);
+  return many_rows ? kernel_of<Tall>(device) : kernel_of<Short>(device);
 }
 
 }  // namespace ixa::cuda::extend_attention

@@ -78,14 +78,18 @@ __device__ __forceinline__ bool attend(const ExtendAttentionParams& p, const Pla
   const int first_row = warp / S::kValueParts * 16 * S::kSlabs;
   const int first_column = warp % S::kValueParts * S::kColumns;
   const bool has_rows = S::kSlabs > 1 || first_row < warp_uniform(item.rows);
+  // The largest accumulators leave no registers for the item's bounds, nor for the bit mask's words
+  // during the key product.
+  constexpr bool kHasRoom = S::kSlabs * (S::kColumns + S::kKeys) / 2 < 192;
+  const std::conditional_t<kHasRoom, Item, const Item&> bounds = item;
 
   const KeyLoader<S::kKeys> loader = {p, item, warp, plan.aligned};
   int place = -1;
   // With `follows`, the tile before this one has fetched its slots.
   const auto copy_keys = [&](int stage, int tile, bool follows) {
-    const int first_key = item.first_tile_key + tile * S::kKeys;
-    if (tile >= item.key_tiles) return;
-    if (item.plain.holds(tile)) {
+    const int first_key = bounds.first_tile_key + tile * S::kKeys;
+    if (tile >= bounds.key_tiles) return;
+    if (bounds.plain.holds(tile)) {
       return loader.template copy_plain<Keys>(keys(stage), p.key, first_key, p.dim);
     }
     int2& slot = books.slots[loader.own_key(0)];
@@ -98,13 +102,13 @@ __device__ __forceinline__ bool attend(const ExtendAttentionParams& p, const Pla
   };
   TileWalk<S::kKeys> walk(plan, item);
   copy_keys(0, 0, false);
-  if (item.key_tiles > 0)
+  if (bounds.key_tiles > 0)
     copy_queries<typename S::Queries>(p, plan, item, queries, warp, plan.aligned);
 
   LazySoftmax softmax[S::kSlabs];
   float sums[S::kSlabs][S::kColumns / 2] = {};
-  for (int tile = 0, stage = 0; tile < item.key_tiles; stage ^= 1) {
-    const int first_key = item.first_tile_key + tile * S::kKeys;
+  for (int tile = 0, stage = 0; tile < bounds.key_tiles; stage ^= 1) {
+    const int first_key = bounds.first_tile_key + tile * S::kKeys;
     const int next = plan.mask ? warp_uniform(walk.after(tile)) : tile + 1;
     MaskWords<S::kKeys> words[S::kSlabs];
     const auto fetch_words = [&] {
@@ -113,12 +117,10 @@ __device__ __forceinline__ bool attend(const ExtendAttentionParams& p, const Pla
         words[slab].fetch(plan, item, first_row + 16 * slab, tile);
       }
     };
-    // The largest accumulators leave no registers to hold the words through the key product.
-    constexpr bool kFetchesEarly = S::kSlabs * (S::kColumns + S::kKeys) / 2 < 192;
-    if (kFetchesEarly) fetch_words();
+    if (kHasRoom) fetch_words();
     wait_for_all_copies();
     __syncthreads();
-    if (item.plain.holds(tile)) {
+    if (bounds.plain.holds(tile)) {
       loader.template copy_plain<Values>(values, p.value, first_key, p.value_dim);
     } else {
       loader.template copy<Values>(values, p.value_cache, p.value, first_key, place, p.value_dim);
@@ -132,17 +134,17 @@ __device__ __forceinline__ bool attend(const ExtendAttentionParams& p, const Pla
       float products[S::kSlabs][S::kKeys / 2];
       panels::multiply_keys<kType, S>(queries + first_row * kPanelRowBytes, keys(stage), products);
       const KeyNotes& notes = books.notes[stage];
-      const bool masked = item.plain.holds(tile)
-                              ? !item.unmasked.holds(tile)
+      const bool masked = bounds.plain.holds(tile)
+                              ? !bounds.unmasked.holds(tile)
                               : __any_sync(kAllLanes, (notes.flags() & KeyNotes::kMasked) != 0);
       if (rule.reshapes || masked) {
-        if (!kFetchesEarly) fetch_words();
+        if (!kHasRoom) fetch_words();
 #pragma unroll
         for (int slab = 0; slab < S::kSlabs; ++slab) {
           rule.reshape(products[slab]);
           if (!masked) continue;
           const auto present = [&](int run) {
-            return item.plain.holds(tile) ? KeyLoader<S::kKeys>::kAllPresent : notes.present[run];
+            return bounds.plain.holds(tile) ? KeyLoader<S::kKeys>::kAllPresent : notes.present[run];
           };
           hide(products[slab], plan.mask
                                    ? words[slab].visible(item, tile)
@@ -159,7 +161,7 @@ __device__ __forceinline__ bool attend(const ExtendAttentionParams& p, const Pla
     }
 
     wait_for_copies<1>();
-    if (item.careful && !item.even.covers(first_key, S::kKeys))
+    if (bounds.careful && !item.even.covers(first_key, S::kKeys))
       loader.template scrub<kType, Values>(plan, values);
     __syncthreads();
     if (has_rows) {

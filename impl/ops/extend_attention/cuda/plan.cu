@@ -50,10 +50,9 @@ class RunningSum {
   T total_ = 0;
 };
 
-__device__ int64_t tiles_of(const ExtendAttentionParams& p, const Plan& plan,
-                            const ExtendRequest& request) {
-  return ceil_div(int64_t{plan.tokens_of(request).size()} * plan.group, plan.tiling.rows) *
-         p.kv_heads;
+// Of one KV head's rows.
+__device__ int64_t tiles_of(const Plan& plan, const ExtendRequest& request) {
+  return ceil_div(int64_t{plan.tokens_of(request).size()} * plan.group, plan.tiling.rows);
 }
 
 // The keys that all of a request's tiles walk, roughly.
@@ -62,7 +61,8 @@ __device__ float work_of(const ExtendAttentionParams& p, const Plan& plan,
   const Interval tokens = plan.tokens_of(request);
   const int middle = tokens.begin + tokens.size() / 2;
   const Interval seen = keys_seen(p, request, middle, middle);
-  return static_cast<float>(tiles_of(p, plan, request)) * static_cast<float>(seen.end - seen.begin);
+  return static_cast<float>(tiles_of(plan, request) * p.kv_heads) *
+         static_cast<float>(seen.end - seen.begin);
 }
 
 // `share` is one block's part of the batch's work.
@@ -110,19 +110,26 @@ __global__ void __launch_bounds__(kThreads)
       if (first_partial + heads * splits > plan.partials.parts.count) splits = 1;
       first_merged = merged.add(splits > 1 ? heads : 0);
     }
-    int64_t section_tiles = tiles_of(p, plan, request);
-    const int64_t first_item = items.add(section_tiles * splits);
+    const int64_t tiles = tiles_of(plan, request);
+    const int64_t first_item = items.add(tiles * p.kv_heads * splits);
     int section_heads = p.kv_heads;
     while (section_heads % 2 == 0 &&
-           section_tiles / 2 >= kSectionItemsPerBlock * plan.tiling.blocks) {
+           section_heads / 2 * tiles >= kSectionItemsPerBlock * plan.tiling.blocks) {
       section_heads /= 2;
-      section_tiles /= 2;
     }
     const int64_t tokens_before = plan.mask ? tokens.add(own_tokens) : 0;
     if (b < p.requests) {
-      plan.requests[b] = {request,       tokens_before, first_item,
-                          first_merged,  first_partial, section_tiles * splits,
-                          section_heads, splits,        0};
+      plan.requests[b] = {request,
+                          tokens_before,
+                          first_item,
+                          first_merged,
+                          first_partial,
+                          tiles,
+                          Reciprocal::of(larger<int64_t>(tiles, 1)),
+                          Reciprocal::of(splits * section_heads),
+                          section_heads,
+                          splits,
+                          0};
     }
   }
   if (threadIdx.x == 0) *plan.totals = {tokens.total(), items.total(), merged.total(), 0, 0};
@@ -187,6 +194,7 @@ Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& t
       tiling,
       group,
       static_cast<uint32_t>(ceil_div(int64_t{1} << 31, group)),
+      Reciprocal::of(group),
       pass,
       has_aligned_rows(p),
       has_aligned_rows(p),

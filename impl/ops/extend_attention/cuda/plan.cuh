@@ -22,13 +22,25 @@ struct Tiling {
   int blocks;  // That the GPU runs at once.
 };
 
+// Divides numbers from 0 to 2^50, exactly, with far fewer steps and registers than `/` takes.
+struct Reciprocal {
+  double value;
+
+  IXA_INLINE static Reciprocal of(int64_t divisor) { return {1 / static_cast<double>(divisor)}; }
+  __device__ __forceinline__ int64_t quotient(int64_t x) const {
+    return static_cast<int64_t>((static_cast<double>(x) + 0.5) * value);
+  }
+};
+
 struct PlannedRequest {
   ExtendRequest request;
   int64_t tokens_before;  // Those that the earlier requests have in the pass.
   int64_t first_item;
   int64_t first_merged;   // Among the heads of the rows that are split.
   int64_t first_partial;  // Its partial results are [token][head][split].
-  int64_t section_items;  // A section is the items of section_heads KV heads.
+  int64_t tiles;          // Of one KV head's rows.
+  Reciprocal by_tiles;
+  Reciprocal by_siblings;  // splits * section_heads: the items of one tile in one section.
   int section_heads;
   int splits;
   int scrubbed;  // Set when a kernel replaces a value that is not finite with 0.
@@ -58,6 +70,7 @@ struct Plan {
   Tiling tiling;
   int group;               // H / Hkv
   uint32_t group_inverse;  // 2^31 / group, rounded up.
+  Reciprocal by_group;
   Interval pass;
   bool aligned;         // has_aligned_rows()
   bool copies_plainly;  // Whether the kernel can copy runs of the new keys and values as they lie.
@@ -177,11 +190,12 @@ __device__ __forceinline__ void describe_item(const ExtendAttentionParams& p, co
   item.b = static_cast<int>(b);
   item.splits = planned.splits;
 
-  const int64_t section = (index - planned.first_item) / planned.section_items;
-  const int64_t within = index - planned.first_item - section * planned.section_items;
-  const int per_tile = item.splits * planned.section_heads;
-  const int64_t tiles_back = within / per_tile;
-  const int within_tile = static_cast<int>(within - tiles_back * per_tile);
+  const int64_t within = index - planned.first_item;
+  const int64_t tiles_before = planned.by_siblings.quotient(within);
+  const int64_t section = planned.by_tiles.quotient(tiles_before);
+  const int64_t tiles_back = tiles_before - section * planned.tiles;
+  const int within_tile =
+      static_cast<int>(within - tiles_before * (item.splits * planned.section_heads));
   const int split = within_tile / planned.section_heads;
   item.kv_head = within_tile + (static_cast<int>(section) - split) * planned.section_heads;
   item.request = planned.request;
@@ -193,14 +207,16 @@ __device__ __forceinline__ void describe_item(const ExtendAttentionParams& p, co
   const int64_t end = int64_t{tokens.end} * plan.group - tiles_back * plan.tiling.rows;
   const int64_t begin = larger(end - plan.tiling.rows, int64_t{tokens.begin} * plan.group);
   item.rows = static_cast<int>(end - begin);
-  item.first_token = static_cast<int>(begin / plan.group);
+  item.first_token = static_cast<int>(plan.by_group.quotient(begin));
   item.first_in_group = static_cast<int>(begin - int64_t{item.first_token} * plan.group);
   item.last_token = item.row(plan, item.rows - 1).token;
 
   const Interval seen = keys_seen(p, item.request, item.first_token, item.last_token);
   const int tile = plan.tiling.keys;
+  const int shift = __ffs(tile) - 1;
   const int origin = seen.begin - ((seen.begin + item.request.prefix) & (tile - 1));
-  const int tiles = static_cast<int>(ceil_div(static_cast<unsigned>(seen.end) - origin, tile));
+  const int tiles =
+      static_cast<int>((static_cast<unsigned>(seen.end) - origin + tile - 1) >> shift);
   const int even_share = tiles / item.splits;
   const int spare = tiles - even_share * item.splits;
   item.key_tiles = even_share + (split < spare ? 1 : 0);
@@ -215,7 +231,6 @@ __device__ __forceinline__ void describe_item(const ExtendAttentionParams& p, co
   }
   if (plan.mask) item.even = {0, 0};
   const auto tiles_within = [&](int64_t from, int64_t to) -> Interval {
-    const int shift = __ffs(tile) - 1;
     return {static_cast<int>((from - item.first_tile_key + tile - 1) >> shift),
             static_cast<int>((to - item.first_tile_key) >> shift)};
   };
@@ -289,16 +304,17 @@ __device__ __forceinline__ int64_t claim_item_together(const Plan& plan) {
   return claimed;
 }
 
+struct ResultPlace {
+  int64_t row;
+  int head;
+};
+
 // Row r of an item goes to the outputs, or to the partial results if the request is split.
-__device__ __forceinline__ RowResult finish_row(const ExtendAttentionParams& p, const Plan& plan,
-                                                const Item& item, int r, float largest, float sum,
-                                                bool leads) {
+__device__ __forceinline__ ResultPlace result_place(const ExtendAttentionParams& p,
+                                                    const Plan& plan, const Item& item, int r) {
   const auto [token, head] = item.row(plan, r);
-  if (item.splits == 1) {
-    return finish_row(plan.outputs, item.request.first_row + token, head, largest, sum, leads);
-  }
   const int64_t partial = item.first_partial + (int64_t{token} * p.heads + head) * item.splits;
-  return finish_row(plan.partials.outputs, partial, 0, largest, sum, leads);
+  return {item.splits > 1 ? partial : item.request.first_row + token, item.splits > 1 ? 0 : head};
 }
 
 // Whether every row is whole, aligned chunks of 16 bytes.

@@ -11,10 +11,6 @@ namespace ixa::cuda::extend_attention {
 inline constexpr int kLoadWarps = 4;
 inline constexpr int kNumberBytes = 2;
 
-__device__ __forceinline__ Interval uniform_interval(const Interval& interval) {
-  return {warp_uniform(interval.begin), warp_uniform(interval.end)};
-}
-
 template <typename QueryTile>
 __device__ __forceinline__ void copy_queries(const ExtendAttentionParams& p, const Plan& plan,
                                              const Item& item, uint32_t tile, int warp,

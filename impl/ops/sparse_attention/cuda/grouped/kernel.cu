@@ -236,7 +236,7 @@ __device__ __forceinline__ void merge_warps(const SparseAttentionParams& p, cons
 }
 
 template <DType kType, typename S>
-__global__ void __launch_bounds__(S::kThreads, S::kColumns > 128 ? 2 : 3)
+__global__ void __launch_bounds__(S::kThreads, kBusyBlocksPerMultiprocessor)
     attend_grouped_heads(const __grid_constant__ SparseAttentionParams p, const Grid grid,
                          const __grid_constant__ EvenSplits splits, const Faults faults) {
   wait_for_inputs();
