@@ -86,7 +86,8 @@ def test_logits_agree_across_chunks_and_padding(models, monkeypatch):
 
 @pytest.mark.parametrize("form", ["bfloat16", "float16", "autocast"])
 def test_narrow_floats(models, device, form):
-    ids, _ = prompts((0, TOKENS))
+    # Rounding flips a pick for a third of the tokens, so their median needs many of them.
+    ids, _ = prompts(*[(0, TOKENS)] * 16)
     if form != "autocast":
         models = [model.to(getattr(torch, form)) for model in models]
     with torch.autocast(device, torch.bfloat16, enabled=form == "autocast"):
