@@ -17,8 +17,9 @@ struct KvStoreParams {
 
   bool empty() const { return tokens == 0; }
 
-  // The cache row at the token's slot. Its data is null when the store is skipped.
-  IXA_INLINE OutStoredRow target(int64_t token, int64_t slot, const Faults& faults) const {
+  // The token's cache row, whose data is null when the store is skipped.
+  IXA_INLINE OutStoredRow target(int64_t token, const Faults& faults) const {
+    const int64_t slot = slots[token];
     return faults.in_range(slot, cache.slots, Fault::kSlot, token) ? cache.at(slot)
                                                                    : OutStoredRow{};
   }
