@@ -74,7 +74,7 @@ class Data:
         """`kind` is "bf16", "fp32" or an index format."""
         if kind in _FLOAT_CACHES:
             return INDEX_DIM * _FLOAT_CACHES[kind].itemsize
-        return indexattn.index_page_bytes(kind, INDEX_DIM, 1)
+        return indexattn.index_page_bytes(cast(Any, kind), INDEX_DIM, 1)
 
     def index_caches(self, copies: int, pages: int, page_size: int, kind: str) -> list[Tensor]:
         def new_rows(tokens: int) -> Tensor:
