@@ -44,7 +44,7 @@ void fill_scales(const Scoring& c, Maker& make, uint8_t* scales) {
 Tensor blank_cache(const Scoring& c, Maker& make, const ScoringShape& shape, int64_t pages) {
   const Type type = shape.float_cache ? shape.type : kU8;
   const int64_t width = (code_bytes(c, type) + scale_bytes(c, type)) / size_of(type);
-  const Tensor flat = make.blank(type, {pages, shape.page_size * width});
+  Tensor flat = make.blank(type, {pages, shape.page_size * width});
   if (shape.cache_rank == 2 && !shape.float_cache) return flat;
   const Tensor split = flat.viewed({pages, shape.page_size, width}, {flat.strides[0], width, 1});
   return shape.cache_rank == 4 ? split.with_unit_dimension(2) : split;
