@@ -11,6 +11,12 @@ using namespace merge;
 constexpr int kWarps = 8;
 constexpr int kMaxQuickParts = 2 * kWarp;
 constexpr int kLineDims = kLineBytes / sizeof(float);
+// Ada and the RTX Blackwells hold 1536 threads in a multiprocessor, and the others 2048.
+#if __CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200
+constexpr int kMostResident = 6;
+#else
+constexpr int kMostResident = 8;
+#endif
 
 // Both kernels give a block one chunk of dims (z) of some heads (y) of a row (x).
 __device__ __forceinline__ int block_head() { return blockIdx.y * blockDim.y + threadIdx.y; }
@@ -50,7 +56,7 @@ __device__ __forceinline__ void discard_values(const Parts& parts, int number_by
 template <int kParts, bool kFloat32>
 __global__ void __launch_bounds__(kWarps* kWarp, kParts == kBatch ? 4
                                                  : kParts == 4    ? 6
-                                                                  : 8)
+                                                                  : kMostResident)
     merge_quick(const __grid_constant__ Parts parts,
                 const __grid_constant__ AttentionOutputs outputs) {
   __shared__ float4 shares[kWarps][kWarp];
