@@ -47,7 +47,9 @@ IXA_INLINE const std::byte* bytes_of(const void* at) { return static_cast<const 
 IXA_INLINE std::byte* bytes_of(void* at) { return static_cast<std::byte*>(at); }
 
 // For scratch. Unlike a store of bytes, store_vector is known to leave pointers and sizes alone.
-using UnalignedFloats = float __attribute__((vector_size(kVectorBytes), aligned(4)));
+// Clang lowers the alignment only when the attribute is on the name.
+using UnalignedFloats [[gnu::aligned(4)]] = Floats;
+static_assert(alignof(UnalignedFloats) == 4);
 IXA_INLINE Floats load_vector(const float* at) {
   return *reinterpret_cast<const UnalignedFloats*>(at);
 }
