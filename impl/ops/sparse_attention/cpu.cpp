@@ -57,6 +57,7 @@ struct KeySource {
   void gather(KeyTile& tile) {
     int count = 0;
     for (int i = 0; i < SparseAttentionParams::kPools && count == 0; ++i) {
+      if (entries[i].size() <= 0) continue;  // An absent pool has no list to point into.
       const KeyPool& pool = p.pools[i];
       const IntVector slots = p.slots_of(pool, row, kv_head);
       tile.format = pool.cache.format.quantised() ? &pool.cache.format : nullptr;
