@@ -14,7 +14,7 @@ void store_floats(const KvStoreParams& p, int64_t token, std::byte* to) {
 }
 
 void store_token(const KvStoreParams& p, int64_t token, const Faults& faults) {
-  const OutStoredRow to = p.target(token, faults);
+  const OutStoredRow to = p.target(token, p.slots[token], faults);
   if (to.data == nullptr) return;
   if (!p.cache.format.quantised()) return store_floats(p, token, to.data);
   const auto& [latent, rope_key, latent_dim, rope_dim] = p.floats;

@@ -34,10 +34,27 @@ __device__ __forceinline__ void store_plain(float (&x)[kCount], std::byte* to) {
   }
 }
 
-// A lane moves its run as one piece if it is aligned, and else a number at a time.
-template <bool kAligned>
-__global__ void store_rows(const __grid_constant__ KvStoreParams p, const Faults faults,
+// The call, with what the kernel knows of it compiled in. The rest costs a branch each.
+template <Scale kScale>
+__device__ __forceinline__ KvStoreParams known(KvStoreParams p) {
+  if constexpr (kScale != Scale::kNone) {
+    p.floats.latent.dtype = DType::kBF16;
+    p.cache.format.code = Code::kFp8;
+    p.cache.format.scale = kScale;
+  }
+  if constexpr (kScale == Scale::kF32) {
+    p.cache.format.group = kTeamSize * kRun;
+    p.cache.format.scale_padding = 1;
+  }
+  return p;
+}
+
+// With a kScale, the call takes bf16 to fp8 codes with such scales. A lane moves its run as one
+// piece if it is aligned, and else a number at a time.
+template <bool kAligned, Scale kScale>
+__global__ void store_rows(const __grid_constant__ KvStoreParams given, const Faults faults,
                            const int plain_offset, const bool fp8_instruction) {
+  const KvStoreParams p = known<kScale>(given);
   constexpr int kPiece = kAligned ? kRun : 1;
   constexpr int kPieces = kRun / kPiece;
   const uint32_t token = blockIdx.x * kTokensInBlock + threadIdx.y;
@@ -46,16 +63,22 @@ __global__ void store_rows(const __grid_constant__ KvStoreParams p, const Faults
   const Format& format = p.cache.format;
   const std::byte* source = p.floats.at(token, first);
   settle(source);
-  if (count > 0) prefetch_line(source);
+  IntVector slots = p.slots.from(token);
+  settle(slots.data);
+  if (count > 0) {
+    prefetch_line(source);
+    prefetch_line(slots.data);
+  }
   release_dependents();
   wait_for_inputs();
 
+  const FetchedInt slot = count > 0 ? slots.fetch(0) : FetchedInt{-1};
   RawRun<kPiece> raw[kPieces];
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     if (i < count) raw[i].load(i == 0 ? source : p.floats.at(token, first + i), p.floats.dtype());
   }
-  const OutStoredRow row = count > 0 ? p.target(token, faults) : OutStoredRow{};
+  const OutStoredRow row = p.target(token, slot.value(), faults);
 
   float pieces[kPieces][kPiece];
   float x[kRun];
@@ -86,17 +109,26 @@ bool suits_runs(const Device& /*device*/, const KvStoreParams& p) {
          (format.plain_dims == 0 || format.plain_offset() % kRunAlignment == 0);
 }
 
-template <bool kAligned>
+template <bool kAligned, Scale kScale = Scale::kNone>
 void enqueue_call(const Call& call, const KvStoreParams& p) {
   const LaunchShape shape = {
       static_cast<unsigned>(ceil_div(p.tokens, kTokensInBlock)),
       dim3(round_up(ceil_div(p.floats.dims(), kRun), kTeamSize), kTokensInBlock)};
-  launch<store_rows<kAligned>>(call, shape, p, call.faults, p.cache.format.plain_offset(),
-                               call.device.has_fp8_conversion());
+  launch<store_rows<kAligned, kScale>>(call, shape, p, call.faults, p.cache.format.plain_offset(),
+                                       call.device.has_fp8_conversion());
+}
+
+void enqueue_runs(const Call& call, const KvStoreParams& p) {
+  const Format& format = p.cache.format;
+  if (p.floats.dtype() == DType::kBF16 && format.code == Code::kFp8) {
+    if (format.scale == Scale::kF32) return enqueue_call<true, Scale::kF32>(call, p);
+    if (format.scale == Scale::kE8m0) return enqueue_call<true, Scale::kE8m0>(call, p);
+  }
+  enqueue_call<true>(call, p);
 }
 
 constexpr Kernel<KvStoreParams> kKernels[] = {
-    {"runs", enqueue_call<true>, suits_runs},
+    {"runs", enqueue_runs, suits_runs},
     {"general", enqueue_call<false>},
 };
 

@@ -17,9 +17,8 @@ struct KvStoreParams {
 
   bool empty() const { return tokens == 0; }
 
-  // The token's cache row, whose data is null when the store is skipped.
-  IXA_INLINE OutStoredRow target(int64_t token, const Faults& faults) const {
-    const int64_t slot = slots[token];
+  // The cache row at the token's slot. Its data is null when the store is skipped.
+  IXA_INLINE OutStoredRow target(int64_t token, int64_t slot, const Faults& faults) const {
     return faults.in_range(slot, cache.slots, Fault::kSlot, token) ? cache.at(slot)
                                                                    : OutStoredRow{};
   }

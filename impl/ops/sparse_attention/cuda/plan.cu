@@ -81,6 +81,7 @@ class Planner {
   // Each block takes `length` tiles, or their cost.
   float time(int64_t shares, int length, int64_t merged_parts) const {
     constexpr float kBytesPerMicrosecond = 2.5e6F;  // Of scattered rows.
+    constexpr float kSharedStart = 0.4F;            // For each block that starts beside another.
     constexpr float kMergeStart = 1.0F;
     constexpr float kResultsPerMicrosecond = 1700;  // Written and read again.
     const int64_t depth = ceil_div(shares * head_blocks_, device_.multiprocessors);
@@ -94,7 +95,8 @@ class Planner {
     // Memory is at its fastest only when every multiprocessor has several tiles in flight.
     const float unevenness = 0.9F * depth * device_.multiprocessors / (shares * head_blocks_);
     const float slowness = resident_ == 1 ? 1 : depth == 1 ? 1.3F : larger(unevenness, 1.0F);
-    return c_.start + (waves - 1) * c_.restart + larger(work, gather * slowness) + merge;
+    const float start = c_.start + kSharedStart * (smaller<int64_t>(depth, resident_) - 1);
+    return start + (waves - 1) * c_.restart + larger(work, gather * slowness) + merge;
   }
 
   Plan plan(const Division& division, int64_t shares, int usual_parts, int64_t parts) const {
