@@ -28,6 +28,14 @@ IXA_INLINE Floats fp8_to_pairs(const std::byte* at) {
   return bits_as<Floats>(bits_as<Pairs>(magnitude) | (codes & 0x8000));
 }
 
+// load_fp8() on two vectors at once, times a scale that already includes its factor of 256.
+IXA_INLINE Floats scaled_fp8_to_pairs(const std::byte* at, Floats factor) {
+  const Pairs shifted = bits_as<Pairs>(_mm512_cvtepi8_epi16(load<__m256i>(at))) << 7;
+  const auto halves = bits_as<__m512i>(shifted ^ ((shifted + 0x80) & 0x4000));
+  return narrow_to_pairs(_mm512_cvtph_ps(_mm512_castsi512_si256(halves)) * factor,
+                         _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1)) * factor);
+}
+
 template <DType kType>
 IXA_INLINE Floats load_operands(const std::byte* at) {
   return kType == DType::kFp8 ? fp8_to_pairs(at) : load<Floats>(at);

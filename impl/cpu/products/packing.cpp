@@ -50,6 +50,28 @@ IXA_INLINE void pack_value_panel(const std::byte* const* values, int column, int
   }
 }
 
+// A quicker way to the same bits, for fp8 in groups of whole vectors. False if it does not apply.
+IXA_INLINE bool dequantise_fp8_pairs([[maybe_unused]] StoredRow from,
+                                     [[maybe_unused]] const Format& format,
+                                     [[maybe_unused]] std::byte* to) {
+#if IXA_TIER_HAS(avx512_bf16)
+  const int count = format.coded_dims;
+  const int group = format.group;
+  if (format.code != Code::kFp8 || (group | count) % kPerVector != 0) return false;
+  const Scale kind = format.scale;
+  for (int i = 0, number = 0; i < count; ++number) {
+    const float factor = 256 * load_scale(kind, from.scales, number);
+    if (magnitude_bits(factor) >= kF32InfinityBits) return false;
+    for (const int end = smaller(i + group, count); i < end; i += kPerVector) {
+      store(to + i * size_of(kOperandType), scaled_fp8_to_pairs(from.data + i, splat(factor)));
+    }
+  }
+  return true;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 void pack_query(const std::byte* from, DType dtype, int dim, float* to) {
@@ -62,9 +84,11 @@ void pack_query(const std::byte* from, DType dtype, int dim, float* to) {
 
 void dequantise_row(StoredRow from, const Format& format, std::byte* to) {
   constexpr int kBytes = size_of(kOperandType);
-  decode_codes<kPerWord>(from, format, [=](int i, const Floats(&numbers)[kPerWord]) {
-    store(to + i * kBytes, to_operands(numbers));
-  });
+  if (!dequantise_fp8_pairs(from, format, to)) {
+    decode_codes<kPerWord>(from, format, [=](int i, const Floats(&numbers)[kPerWord]) {
+      store(to + i * kBytes, to_operands(numbers));
+    });
+  }
   const std::byte* plain = from.data + format.plain_offset();
   for (int i = 0; i < format.plain_dims; i += kPerVector) {
     store(to + (format.coded_dims + i) * kBytes,
