@@ -118,11 +118,36 @@ TEST_ON(kCuda, SparseAttention, PrefillOverEveryFamilyOfFormats) {
     shape.k = device.sized(3, 75, 75);
     shape.extra_k = device.sized(5, 130, 130);
     shape.ragged = true;
+    const bool transposes = shape.byte_cache && pools.first <= IXA_CACHE_FORMAT_FP8_PLANES;
+    for (const Type type : {kBf16, kF16}) {
+      if (type == kF16 && !(hopper && transposes)) continue;
+      shape.type = type;
+      const SparseAttention c(make, shape);
+      const bool bulk = hopper && (type == kF16 || !transposes);
+      expect_right(
+          device, c,
+          bulk ? Options{.kernel = "sparse_attention/mma16_bulk"} : on_tiles_of(16, device, c));
+    }
+  }
+}
+
+// Row r keeps one key of each list, past a stretch of padding, and every other row its last one.
+TIER_TEST(SparseAttention, LoneKeysAmidPadding) {
+  Maker make;
+  const Ints columns = {0, 1, 63, 66, 257, 322, 599};
+  for (const Pools& pools : {kPools[1], kPools[2]}) {
+    SparseShape shape = shape_of(device, 16, pools);
+    shape.rows = length(columns);
+    shape.k = shape.extra_k = 700;
     const SparseAttention c(make, shape);
-    const bool bulk = hopper && pools.first != IXA_CACHE_FORMAT_FP8_PLANES;
-    expect_right(
-        device, c,
-        bulk ? Options{.kernel = "sparse_attention/mma16_bulk"} : on_tiles_of(16, device, c));
+    for (int64_t r = 0; r < shape.rows; ++r) {
+      for (const Tensor& list : {c.slots[r], c.extra_slots[r]}) {
+        list.slice(0, 0, columns[r]).fill(-1);
+        list.slice(0, columns[r] + 1, shape.k - columns[r] - 1 - r % 2).fill(-1);
+      }
+    }
+    expect_right_on(16, device, c);
+    expect_right(device, c, {.workspace = Options::kMinimum});
   }
 }
 

@@ -264,7 +264,7 @@ Faults SparseAttention::verify(const Outcome& outcome) const {
 
 Options on_tiles_of(int heads, const Device& device, const SparseAttention& c) {
   const bool transposes = device.tier() == IXA_TIER_SM_90A && c.query.type == kBf16 &&
-                          c.cache_format == IXA_CACHE_FORMAT_FP8_PLANES;
+                          c.cache.type == kU8 && c.cache_format <= IXA_CACHE_FORMAT_FP8_PLANES;
   if (heads <= 16)
     return {.kernel = transposes ? "sparse_attention/wgmma16" : "sparse_attention/mma16"};
   return {.kernel = device.tier() == IXA_TIER_SM_90A ? "sparse_attention/wgmma64"

@@ -5,93 +5,69 @@
 // In S^T a warp has 16 keys, so no logit crosses between warps and none is weighed twice. In O^T it
 // has 16 of each 64 dims. In both a lane has four heads. A group's scale goes onto its own sum of
 // logits, and onto its own copy of P.
-//
-//   Barrier   Who        What it guards
-//   kWeighed  the block  P is written; it also tells whether the origin has to move
-//   kRaised   the block  each warp's wish for a new origin is written
 #pragma once
 
-#include "impl/cuda/ptx/hopper.cuh"
 #include "impl/cuda/ptx/wgmma.cuh"
-#include "impl/ops/sparse_attention/cuda/heads16/staging.cuh"
 #include "impl/ops/sparse_attention/cuda/results.cuh"
+#include "impl/ops/sparse_attention/cuda/wgmma16/layout.cuh"
 
 namespace ixa::cuda::sparse_attention::wgmma16 {
 
-using namespace heads16;
-
-inline constexpr int kPanelDims = 64;
-// 16 heads by 64 dims of Q, or by a tile's keys of P.
-inline constexpr int kPanelBytes = kHeads * 2 * kPanelDims;
 inline constexpr int kLaneHeads = 4;
 
-enum Barrier { kWeighed = 1, kRaised };
+// Keeps the compiler from working a value out again in every tile.
+__device__ __forceinline__ uint32_t kept(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
-template <typename S>
-class TransposedAttention;
+// Q or P, as wgmma's second operand.
+struct Panels {
+  uint64_t descriptor;
 
-// Two blocks share a multiprocessor.
-template <FormatSet kFormats>
-struct Shape : StagedTiles<DType::kF16, kFormats, 64, 2, 1024> {
-  using Products = TransposedAttention<Shape>;
-
-  static constexpr int kMostResident = 2;
-  static constexpr int kMostBytes = 113 * 1024;
-  static constexpr int kCodedPanels = Shape::kTailDim / kPanelDims;
-  static constexpr int kGroups = Shape::kFirst.groups();
-  static constexpr int kGroupPanels = kCodedPanels / kGroups;
-
-  struct Shared {
-    std::byte queries[kCodedPanels + Shape::kHasTail][kPanelBytes];
-    union {
-      std::byte weights[kGroups + Shape::kSumsTail][kPanelBytes];
-      float4 totals[kWarps][kHeads];  // Of the weights, the largest logit, and the largest value.
-    };
-    typename Shape::Ring ring;
-    float origins[kWarps][kHeads];
-    float query_units[kHeads];
-  };
+  __device__ __forceinline__ static Panels at(const void* first) {
+    Panels panels = {SharedOperand::at(shared_address(first)).descriptor};
+    asm volatile("" : "+l"(panels.descriptor));
+    return panels;
+  }
+  // A sum of 64 bits takes two instructions, and SharedOperand's takes three.
+  __device__ __forceinline__ SharedOperand step(int panel, int step) const {
+    return {descriptor + (panel * kPanelBytes + 32 * step) / 16};
+  }
 };
 
+// One segment's.
 template <typename S>
 class TransposedAttention {
  public:
+  // It reads no input, and works out the addresses of Q and O.
   __device__ __forceinline__ TransposedAttention(const TiledAttention& task,
-                                                 typename S::Shared& shared)
-      : task_(task), shared_(shared) {}
-
-  // Eight threads serve each head, in steps of 16 dims.
-  struct QueryRows {
-    const std::byte* steps;
-    const std::byte* tail;
-  };
-
-  __device__ __forceinline__ QueryRows query_rows(int row) const {
-    const int head =
-        min(static_cast<int>(blockIdx.x * kHeads + thread_id() / 8), task_.p.heads - 1);
-    QueryRows rows = {task_.p.query.row(row, head) + thread_id() % 8 * 32,
-                      query_at(task_.p, row, head, S::kTailDim) + thread_id() % 8 * 16};
-    settle_firmly(rows.steps);
-    settle_firmly(rows.tail);
-    return rows;
-  }
-
-  __device__ __forceinline__ void load_query(const QueryRows& rows) {
-#pragma unroll
-    for (int i = 0; i < 2 * kQueryRounds; ++i) {
-      query_[i] = has_step(i / 2) ? load<uint4>(rows.steps + i / 2 * 256 + i % 2 * 16) : uint4{};
-    }
-    if constexpr (S::kHasTail) query_tail_ = load<uint4>(rows.tail);
+                                                 typename S::Shared& shared, const Segment& segment)
+      : task_(task), shared_(shared), results_(task, segment) {
+    // Eight threads serve each head of Q, in steps of 16 dims.
+    const int head = min(first_head() + static_cast<int>(thread_id() / 8), task.p.heads - 1);
+    query_steps_ = task.p.query.row(segment.row, head) + lane_ % 8 * 32;
+    query_tail_ = query_at(task.p, segment.row, head, S::kTailDim) + lane_ % 8 * 16;
+    values_ = results_.values(first_head() + local_head(own_head()));
+    settle_firmly(query_steps_);
+    if constexpr (S::kHasTail) settle_firmly(query_tail_);
+    settle_firmly(values_);
   }
 
   // Brings Q to fp16, in the order that ldmatrix gives the codes: of each four dims, the first two
   // go to a step's first half.
   __device__ __forceinline__ void prepare_query() {
-    const int head = thread_id() / 8;
-    const int part = thread_id() % 8;
+    uint4 query[2 * kQueryRounds];
+#pragma unroll
+    for (int i = 0; i < 2 * kQueryRounds; ++i) {
+      query[i] = has_step(i / 2) ? load<uint4>(query_steps_ + i / 2 * 256 + i % 2 * 16) : uint4{};
+    }
+    const uint4 tail = S::kHasTail ? load<uint4>(query_tail_) : uint4{};
+    const int head = warp_ * 4 + lane_ / 8;
+    const int part = lane_ % 8;
     __nv_bfloat162 peaks = {};
 #pragma unroll
-    for (const uint4& x : query_) {
+    for (const uint4& x : query) {
 #pragma unroll
       for (const uint32_t pair : {x.x, x.y, x.z, x.w}) {
         peaks = __hmax2(peaks, __habs2(bits_as<__nv_bfloat162>(pair)));
@@ -106,64 +82,66 @@ class TransposedAttention {
 #pragma unroll
     for (int i = 0; i < kQueryRounds; ++i) {
       if (!has_step(i)) continue;
-      const uint4 a = query_[2 * i];
-      const uint4 b = query_[2 * i + 1];
+      const uint4 a = query[2 * i];
+      const uint4 b = query[2 * i + 1];
       const uint32_t to =
           shared_address(shared_.queries[2 * i + part / 4]) + swizzled(head, part % 4 * 2);
       store16_shared(to, {narrow(a.x), narrow(a.z), narrow(b.x), narrow(b.z)});
       store16_shared(to ^ 16, {narrow(a.y), narrow(a.w), narrow(b.y), narrow(b.w)});
     }
     if constexpr (S::kHasTail) {
-      store16_shared(shared_address(shared_.queries[S::kCodedPanels]) + swizzled(head, part),
-                     query_tail_);
+      store16_shared(shared_address(shared_.queries[S::kCodedPanels]) + swizzled(head, part), tail);
     }
     if (part == 0) shared_.query_units[head] = unit.from;
     fence_async_proxy();
   }
 
-  template <typename Refill>
-  __device__ __forceinline__ void attend(int stage, int /*format*/, uint64_t present,
-                                         Refill refill) {
-    refill();
-    const uint32_t keys = shared_address(shared_.ring.tiles[stage]);
-    const Scales scales = read_scales(keys);
+  // `present` has a bit for each of the warp's keys.
+  __device__ __forceinline__ void attend(int stage, uint32_t present) {
+    const uint32_t keys = stage * sizeof shared_.tiles[0];
+    Scales scales;
     Logits logits;
     find_logits(keys, scales, logits);
-    const float factor = task_.p.scale * kLog2E;
-    const auto own = static_cast<uint32_t>(present >> lane_key());
+    Codes values;
+    values.start([&](int panel, auto& to) { read_values(keys, panel, to); });
+    if (__any_sync(kAllLanes, present != UINT16_MAX)) {
+      const uint32_t own = present >> lane_ / 4;
 #pragma unroll
-    for (int i = 0; i < kLogits; ++i) {
-      logits[i] = (own >> 8 * half_of(i) & 1) != 0 ? logits[i] * factor : -kInfinity;
-      max_logits_[head_of(i)] = fmaxf(max_logits_[head_of(i)], logits[i]);
+      for (int i = 0; i < kLogits; ++i) {
+        if ((own >> 8 * half_of(i) & 1) == 0) logits[i] = -kInfinity;
+      }
+    }
+    if (task_.outputs.max_logits) {
+#pragma unroll
+      for (int i = 0; i < kLogits; ++i)
+        max_logits_[head_of(i)] = fmaxf(max_logits_[head_of(i)], logits[i]);
     }
     // The first tile always needs an origin.
 #pragma unroll 1
     for (bool raises = !started_; !try_weights(logits, scales, raises); raises = true) {
     }
     started_ = true;
-    add_values(keys);
+    add_values(keys, values);
   }
 
-  __device__ __forceinline__ void finish(const Results& results) {
-    __syncthreads();
+  // After a barrier that follows the last tile.
+  __device__ __forceinline__ void finish() {
+    float peaks[kLaneHeads] = {};
+    if (results_.partial()) {
 #pragma unroll
-    for (int h = 0; h < kLaneHeads; ++h) {
-      float peak = 0;
-      if (results.partial()) {
+      for (const auto& x : out_) {
 #pragma unroll
-        for (const auto& x : out_)
-          peak = fmaxf(peak, fmaxf(fabsf(x[first_of(h)]), fabsf(x[first_of(h) + 2])));
-        peak = lanes_max<4>(peak);
+        for (int i = 0; i < kLogits; ++i) peaks[head_of(i)] = fmaxf(peaks[head_of(i)], fabsf(x[i]));
       }
-      const float top = task_.outputs.max_logits ? lanes_max<4>(max_logits_[h]) : 0;
-      const float4 totals = {lanes_sum<4>(sums_[h]), top, peak};
-      if (lane_id() < 4) shared_.totals[thread_id() / kWarp][local_head(h)] = totals;
     }
-    __syncthreads();
+    const auto larger = [](float a, float b) { return fmaxf(a, b); };
+    const float4 totals = {over_keys(sums_, [](float a, float b) { return a + b; }),
+                           over_keys(max_logits_, larger), over_keys(peaks, larger)};
+    const int own = own_head();
+    if (lane_ < kHeads) shared_.totals[warp_][local_head(own)] = totals;
+    barrier_sync(kAttending, kThreads);
 
-    // Each lane works out one of its four heads, and passes its factor to the others.
-    const int own = lane_id() / 4 % kLaneHeads;
-    const int head = static_cast<int>(blockIdx.x) * kHeads + local_head(own);
+    const int head = first_head() + local_head(own);
     const float origin = own < 2    ? (own == 0 ? origins_[0] : origins_[1])
                          : own == 2 ? origins_[2]
                                     : origins_[3];
@@ -173,15 +151,14 @@ class TransposedAttention {
       const float4 other = shared_.totals[warp][local_head(own)];
       all = {all.x + other.x, fmaxf(all.y, other.y), fmaxf(all.z, other.z)};
     }
-    const bool leads = thread_id() < kHeads;
-    const float factor = results.normaliser(head, origin, all.x);
-    if (results.partial()) {
-      store_values<DType::kF16>(results.partial_factor(head, factor, all.z * factor, leads),
-                                [&](int h) { return results.part_values(h); });
+    const bool leads = warp_ == 0 && lane_ < kHeads;
+    const float factor = results_.normaliser(head, origin, all.x);
+    if (results_.partial()) {
+      store_values<DType::kF16>(results_.partial_factor(head, factor, all.z * factor, leads));
     } else {
-      store_values<DType::kBF16>(factor, [&](int h) { return results.out(h); });
+      store_values<DType::kBF16>(factor);
     }
-    if (leads) results.store_statistics(head, origin, all.x, all.y);
+    if (leads) results_.store_statistics(head, origin, all.x, all.y);
   }
 
  private:
@@ -195,32 +172,78 @@ class TransposedAttention {
     float largest[2];  // NaN if any is not finite.
   };
 
+  // The codes of the next kAhead panels, as ldmatrix gave them.
+  struct Codes {
+    static constexpr int kAhead = 2;
+    uint32_t panels[kAhead][2][4];
+
+    template <typename Read>
+    __device__ __forceinline__ void start(Read read) {
+#pragma unroll
+      for (int panel = 0; panel < kAhead; ++panel) read(panel, panels[panel]);
+    }
+    // The two words that make the operand of a panel's `step`.
+    __device__ __forceinline__ uint32_t word(int panel, int step, int i) const {
+      return panels[panel % kAhead][step / 2][step % 2 * 2 + i];
+    }
+    template <typename Read>
+    __device__ __forceinline__ void replace(int panel, Read read) {
+      if (panel + kAhead < S::kCodedPanels) read(panel + kAhead, panels[panel % kAhead]);
+    }
+  };
+
   // Element i of an accumulator is in the lane's row half_of(i), and its column head_of(i).
   __device__ __forceinline__ static constexpr int head_of(int i) { return i / 4 * 2 + i % 2; }
   __device__ __forceinline__ static constexpr int first_of(int h) { return h / 2 * 4 + h % 2; }
-  __device__ __forceinline__ static int local_head(int h) {
-    return h / 2 * 8 + lane_id() % 4 * 2 + h % 2;
+  __device__ __forceinline__ int local_head(int h) const {
+    return h / 2 * 8 + lane_ % 4 * 2 + h % 2;
   }
-  __device__ __forceinline__ static int lane_key() {
-    return thread_id() / kWarp * 16 + lane_id() / 4;
+  __device__ __forceinline__ static int first_head() {
+    return static_cast<int>(blockIdx.x) * kHeads;
   }
+  // The one of its four heads that a lane finishes, for the others too.
+  __device__ __forceinline__ int own_head() const { return lane_ / 4 % kLaneHeads; }
   __device__ __forceinline__ static bool has_step(int round) {
     return 16 * (8 * round + 7) < S::kTailDim || 16 * (8 * round + thread_id() % 8) < S::kTailDim;
+  }
+
+  __device__ __forceinline__ uint32_t in_tile(int key, int offset) const {
+    return kept(shared_address(shared_.tiles) + key * S::kPitch + offset);
+  }
+
+  // Combines the eight lanes that have the same heads. Each gets the result for its own_head().
+  template <typename Combine>
+  __device__ __forceinline__ float over_keys(const float (&x)[kLaneHeads], Combine combine) const {
+    const auto trade = [&](float even, float odd, int distance) {
+      const bool is_odd = (lane_ & distance) != 0;
+      return combine(is_odd ? odd : even,
+                     __shfl_xor_sync(kAllLanes, is_odd ? even : odd, distance));
+    };
+    const float half = trade(trade(x[0], x[1], 4), trade(x[2], x[3], 4), 8);
+    return combine(half, __shfl_xor_sync(kAllLanes, half, 16));
   }
 
   __device__ __forceinline__ Scales read_scales(uint32_t keys) const {
     Scales scales;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t at = keys + (lane_key() + 8 * half) * S::kPitch + S::kScalesOffset;
-      // e8m0's NaN becomes inf, and its 2^-127 becomes 0.
-      const uint2 x = load8_shared(at);
+      const uint32_t at = keys + scales_row_ + 8 * half * S::kPitch;
+      uint32_t bits[8];
+      if constexpr (S::kFirst.scale == Scale::kF32) {
+        const uint4 x = load16_shared(at);
+        memcpy(bits, &x, sizeof x);
+      } else {
+        // e8m0's NaN becomes inf, and its 2^-127 becomes 0.
+        const uint2 x = load8_shared(at);
+#pragma unroll
+        for (int g = 0; g < S::kGroups; ++g)
+          bits[g] = __byte_perm(g < 4 ? x.x : x.y, 0, 0x4440 + g % 4) << 23;
+      }
       uint32_t largest = 0;
 #pragma unroll
       for (int g = 0; g < S::kGroups; ++g) {
-        const uint32_t bits = (__byte_perm(x.x, x.y, g) & 0xff) << 23;
-        scales.of_group[g][half] = __uint_as_float(bits);
-        largest = max(largest, bits);
+        scales.of_group[g][half] = __uint_as_float(bits[g]);
+        largest = max(largest, S::kFirst.scale == Scale::kF32 ? bits[g] & INT32_MAX : bits[g]);
       }
       scales.largest[half] = largest < kF32InfinityBits ? __uint_as_float(largest) : NAN;
     }
@@ -228,11 +251,19 @@ class TransposedAttention {
   }
 
   // Each panel's codes are widened while the products of the one before run.
-  __device__ __forceinline__ void find_logits(uint32_t keys, const Scales& scales,
-                                              Logits& logits) const {
-    const uint32_t row =
-        keys + (thread_id() / kWarp * 16 + lane_id() % 16) * S::kPitch + lane_id() / 16 * 16;
-    const auto queries = SharedOperand::at(shared_address(shared_.queries));
+  __device__ __forceinline__ void find_logits(uint32_t keys, Scales& scales, Logits& logits) const {
+    const uint32_t row = keys + key_row_;
+    const auto read = [&](int panel, auto& to) {
+      load_matrices(to[0], row + kPanelDims * panel);
+      load_matrices(to[1], row + kPanelDims * panel + 32);
+    };
+    Codes codes;
+    codes.start(read);
+    scales = read_scales(keys);
+    float units[kLaneHeads];
+#pragma unroll
+    for (int h = 0; h < kLaneHeads; ++h)
+      units[h] = load_shared_float(units_row_ + 4 * (h / 2 * 8 + h % 2));
     Logits sums[2];
     const auto add_group = [&](int group) {
       pin(sums[group % 2]);
@@ -242,28 +273,28 @@ class TransposedAttention {
         logits[i] = group == 0 ? term : logits[i] + term;
       }
     };
-    uint32_t codes[2][4];
-    load_matrices(codes[0], row);
-    load_matrices(codes[1], row + 32);
+    uint32_t tails[4][4];
 #pragma unroll
     for (int panel = 0; panel < S::kCodedPanels; ++panel) {
       uint32_t a[4][4];
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        const uint2 low = widen_adjacent<Widening::kHardware>(codes[step / 2][step % 2 * 2]);
-        const uint2 high = widen_adjacent<Widening::kHardware>(codes[step / 2][step % 2 * 2 + 1]);
+        const uint2 low = widen_adjacent<Widening::kHardware>(codes.word(panel, step, 0));
+        const uint2 high = widen_adjacent<Widening::kHardware>(codes.word(panel, step, 1));
         a[step][0] = low.x, a[step][1] = high.x, a[step][2] = low.y, a[step][3] = high.y;
       }
-      if (panel + 1 < S::kCodedPanels) {
-        load_matrices(codes[0], row + kPanelDims * (panel + 1));
-        load_matrices(codes[1], row + kPanelDims * (panel + 1) + 32);
+      codes.replace(panel, read);
+      if (S::kHasTail && panel + Codes::kAhead == S::kCodedPanels) {
+#pragma unroll
+        for (int step = 0; step < 4; ++step)
+          load_matrices(tails[step], row + S::kTailOffset + 32 * step);
       }
       const int group = panel / S::kGroupPanels;
       const bool begins = panel % S::kGroupPanels == 0;
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        wgmma<DType::kF16>(sums[group % 2], a[step], queries + (panel * kPanelBytes + 32 * step),
+        wgmma<DType::kF16>(sums[group % 2], a[step], queries_.step(panel, step),
                            step > 0 || !begins);
       }
       wgmma_commit();
@@ -272,43 +303,50 @@ class TransposedAttention {
     }
     Logits tail = {};
     if constexpr (S::kHasTail) {
-      uint32_t a[4][4];
-#pragma unroll
-      for (int step = 0; step < 4; ++step) load_matrices(a[step], row + S::kTailOffset + 32 * step);
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        wgmma<DType::kBF16>(tail, a[step], queries + (S::kCodedPanels * kPanelBytes + 32 * step),
-                            step > 0);
+        wgmma<DType::kBF16>(tail, tails[step], queries_.step(S::kCodedPanels, step), step > 0);
       }
       wgmma_commit();
     }
-    wgmma_wait<0>();
+    wgmma_wait<S::kHasTail>();
     add_group(S::kGroups - 1);
-    if constexpr (S::kHasTail) pin(tail);
+    if constexpr (S::kHasTail) {
+      wgmma_wait<0>();
+      pin(tail);
+    }
+    const float factor = task_.p.scale * kLog2E;
+    const float factors[2] = {fmaf(scales.largest[0], 0, factor),
+                              fmaf(scales.largest[1], 0, factor)};
 #pragma unroll
     for (int i = 0; i < kLogits; ++i) {
-      logits[i] = fmaf(logits[i], shared_.query_units[local_head(head_of(i))], tail[i]);
-      logits[i] = fmaf(scales.largest[half_of(i)], 0, logits[i]);
+      logits[i] = fmaf(logits[i], units[head_of(i)], tail[i]) * factors[half_of(i)];
     }
   }
 
   __device__ __forceinline__ void raise_origins(const Logits& logits, const Scales& scales) {
     const float offsets[2] = {origin_offset(scales.largest[0]), origin_offset(scales.largest[1])};
+    float wishes[kLaneHeads];
 #pragma unroll
-    for (int h = 0; h < kLaneHeads; ++h) {
-      const float wish = lanes_max<4>(
-          fmaxf(logits[first_of(h)] + offsets[0], logits[first_of(h) + 2] + offsets[1]));
-      if (lane_id() < 4) shared_.origins[thread_id() / kWarp][local_head(h)] = wish;
-    }
+    for (int h = 0; h < kLaneHeads; ++h)
+      wishes[h] = fmaxf(logits[first_of(h)] + offsets[0], logits[first_of(h) + 2] + offsets[1]);
+    const float wish = over_keys(wishes, [](float a, float b) { return fmaxf(a, b); });
+    if (lane_ < kHeads) shared_.origins[warp_][local_head(own_head())] = wish;
     barrier_sync(kRaised, kThreads);
+    float drops[kLaneHeads];
 #pragma unroll
     for (int h = 0; h < kLaneHeads; ++h) {
       const float before = origins_[h];
 #pragma unroll
-      for (const auto& wishes : shared_.origins)
-        origins_[h] = fmaxf(origins_[h], wishes[local_head(h)]);
-      const float decay = fast_exp2(before - origins_[h]);
+      for (const auto& of_warp : shared_.origins)
+        origins_[h] = fmaxf(origins_[h], of_warp[local_head(h)]);
+      drops[h] = before - origins_[h];
+    }
+    if (!started_) return;
+#pragma unroll
+    for (int h = 0; h < kLaneHeads; ++h) {
+      const float decay = fast_exp2(drops[h]);
       sums_[h] *= decay;
 #pragma unroll
       for (auto& x : out_) x[first_of(h)] *= decay, x[first_of(h) + 2] *= decay;
@@ -326,9 +364,6 @@ class TransposedAttention {
       weights[i] = fast_exp2(logits[i] - origins_[head_of(i)]);
       largest[half_of(i)] = fmaxf(largest[half_of(i)], weights[i]);
     }
-    const uint32_t row =
-        shared_address(shared_.weights) +
-        swizzled(lane_id() / 16 * 8 + lane_id() % 8, thread_id() / kWarp * 2 + lane_id() / 8 % 2);
 #pragma unroll
     for (int group = 0; group < S::kGroups + S::kSumsTail; ++group) {
       uint32_t pairs[4];
@@ -339,7 +374,7 @@ class TransposedAttention {
                        ? pack_pair<DType::kF16>(weights[2 * j] * scale, weights[2 * j + 1] * scale)
                        : pack_pair<DType::kBF16>(weights[2 * j], weights[2 * j + 1]);
       }
-      store_matrices_transposed(row + group * kPanelBytes, pairs);
+      store_matrices_transposed(weights_row_ + group * kPanelBytes, pairs);
     }
     fence_async_proxy();
     const bool too_large =
@@ -353,16 +388,14 @@ class TransposedAttention {
   }
 
   // Over codes, rows g and g + 8 of the warp's 16 are its dims 2g and 2g + 1.
-  __device__ __forceinline__ void add_values(uint32_t keys) {
-    const int warp = thread_id() / kWarp;
-    const uint32_t row = keys + lane_id() * S::kPitch + 16 * warp;
-    const auto weights = SharedOperand::at(shared_address(shared_.weights));
-    uint32_t codes[2][4];
-    const auto read_codes = [&](int panel) {
-      load_matrices_transposed(codes[0], row + kPanelDims * panel);
-      load_matrices_transposed(codes[1], row + kPanelDims * panel + kWarp * S::kPitch);
-    };
-    read_codes(0);
+  __device__ __forceinline__ void read_values(uint32_t keys, int panel,
+                                              uint32_t (&to)[2][4]) const {
+    load_matrices_transposed(to[0], keys + value_row_ + kPanelDims * panel);
+    load_matrices_transposed(to[1], keys + value_row_ + kPanelDims * panel + kWarp * S::kPitch);
+  }
+
+  __device__ __forceinline__ void add_values(uint32_t keys, Codes& codes) {
+    uint32_t tails[4][4];
 #pragma unroll
     for (auto& x : out_) pin(x);
 #pragma unroll
@@ -370,32 +403,30 @@ class TransposedAttention {
       uint32_t a[4][4];
 #pragma unroll
       for (int run = 0; run < 4; ++run) {
-        const uint2 early = widen_alternate<Widening::kHardware>(codes[run / 2][run % 2 * 2]);
-        const uint2 late = widen_alternate<Widening::kHardware>(codes[run / 2][run % 2 * 2 + 1]);
+        const uint2 early = widen_alternate<Widening::kHardware>(codes.word(panel, run, 0));
+        const uint2 late = widen_alternate<Widening::kHardware>(codes.word(panel, run, 1));
         a[run][0] = early.x, a[run][1] = early.y, a[run][2] = late.x, a[run][3] = late.y;
       }
-      if (panel + 1 < S::kCodedPanels) read_codes(panel + 1);
+      codes.replace(panel, [&](int later, auto& to) { read_values(keys, later, to); });
+      if (S::kSumsTail && panel + Codes::kAhead == S::kCodedPanels) {
+#pragma unroll
+        for (int run = 0; run < 4; ++run)
+          load_matrices_transposed(tails[run], keys + tail_row_ + 16 * run * S::kPitch);
+      }
       wgmma_fence();
 #pragma unroll
       for (int run = 0; run < 4; ++run) {
-        wgmma<DType::kF16>(out_[panel], a[run],
-                           weights + (panel / S::kGroupPanels * kPanelBytes + 32 * run), true);
+        wgmma<DType::kF16>(out_[panel], a[run], weights_.step(panel / S::kGroupPanels, run), true);
       }
       wgmma_commit();
       wgmma_wait<1>();
     }
     if constexpr (S::kSumsTail) {
-      const uint32_t tail = keys + (lane_id() / 16 * 8 + lane_id() % 8) * S::kPitch +
-                            S::kTailOffset + 32 * warp + lane_id() / 8 % 2 * 16;
-      uint32_t a[4][4];
-#pragma unroll
-      for (int run = 0; run < 4; ++run)
-        load_matrices_transposed(a[run], tail + 16 * run * S::kPitch);
       wgmma_fence();
 #pragma unroll
       for (int run = 0; run < 4; ++run) {
-        wgmma<DType::kBF16>(out_[S::kCodedPanels], a[run],
-                            weights + (S::kGroups * kPanelBytes + 32 * run), true);
+        wgmma<DType::kBF16>(out_[S::kCodedPanels], tails[run], weights_.step(S::kGroups, run),
+                            true);
       }
       wgmma_commit();
     }
@@ -404,23 +435,29 @@ class TransposedAttention {
     for (auto& x : out_) pin(x);
   }
 
-  template <DType kOut, typename RowOf>
-  __device__ __forceinline__ void store_values(float own_factor, RowOf row_of) const {
+  template <DType kOut>
+  __device__ __forceinline__ void store_values(float own_factor) const {
+    float factors[kLaneHeads];
+    size_t rows[kLaneHeads];
 #pragma unroll
     for (int h = 0; h < kLaneHeads; ++h) {
-      const float factor = __shfl_sync(kAllLanes, own_factor, 4 * h + lane_id() % 4);
-      std::byte* row = row_of(static_cast<int>(blockIdx.x) * kHeads + local_head(h));
-      if (row == nullptr) continue;
-      row += thread_id() / kWarp * 32;
+      factors[h] = __shfl_sync(kAllLanes, own_factor, 4 * h + lane_ % 4);
+      rows[h] = __shfl_sync(kAllLanes, reinterpret_cast<size_t>(values_), 4 * h + lane_ % 4);
+    }
+#pragma unroll
+    for (int h = 0; h < kLaneHeads; ++h) {
+      if (rows[h] == 0) continue;
+      const float factor = factors[h];
+      auto* row = static_cast<std::byte*>(__cvta_global_to_generic(rows[h] + warp_ * 32));
 #pragma unroll
       for (int panel = 0; panel < kValueDims / kPanelDims; ++panel, row += 2 * kPanelDims) {
         const float* x = out_[panel] + first_of(h);
         const uint32_t pair = pack_pair<kOut>(x[0] * factor, x[2] * factor);
         if (panel < S::kCodedPanels) {
-          store(row + lane_id() / 4 * 4, pair);
+          store(row + lane_ / 4 * 4, pair);
         } else {
-          store(row + lane_id() / 4 * 2, static_cast<uint16_t>(pair));
-          store(row + lane_id() / 4 * 2 + 16, static_cast<uint16_t>(pair >> 16));
+          store(row + lane_ / 4 * 2, static_cast<uint16_t>(pair));
+          store(row + lane_ / 4 * 2 + 16, static_cast<uint16_t>(pair >> 16));
         }
       }
     }
@@ -428,8 +465,24 @@ class TransposedAttention {
 
   const TiledAttention& task_;
   typename S::Shared& shared_;
-  uint4 query_[2 * kQueryRounds];
-  uint4 query_tail_;
+  const Results results_;
+  const unsigned warp_ = thread_id() / kWarp;
+  const unsigned lane_ = lane_id();
+  // The lane's shared addresses in stage 0, and in the first panel of P.
+  const uint32_t key_row_ = in_tile(warp_ * 16 + lane_ % 16, lane_ / 16 * 16);
+  const uint32_t scales_row_ = in_tile(warp_ * 16 + lane_ / 4, S::kScalesOffset);
+  const uint32_t value_row_ = in_tile(lane_, 16 * warp_);
+  const uint32_t tail_row_ =
+      in_tile(lane_ / 16 * 8 + lane_ % 8, S::kTailOffset + 32 * warp_ + lane_ / 8 % 2 * 16);
+  const uint32_t weights_row_ =
+      kept(shared_address(shared_.weights) +
+           swizzled(lane_ / 16 * 8 + lane_ % 8, warp_ * 2 + lane_ / 8 % 2));
+  const uint32_t units_row_ = kept(shared_address(shared_.query_units + local_head(0)));
+  const Panels queries_ = Panels::at(shared_.queries);
+  const Panels weights_ = Panels::at(shared_.weights);
+  const std::byte* query_steps_;
+  const std::byte* query_tail_;
+  std::byte* values_;  // Of own_head(), or null.
   bool started_ = false;
   // Finite, so that it can be subtracted from -inf.
   float origins_[kLaneHeads] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX};
