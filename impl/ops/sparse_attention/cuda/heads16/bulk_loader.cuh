@@ -7,8 +7,6 @@
 namespace ixa::cuda::sparse_attention::heads16 {
 namespace {
 
-__device__ const uint4 kAbsentRow[kTileDims / 8] = {};
-
 // One bulk copy for each key, which leaves the path to shared memory free for the warps' reads.
 // From L2 that beats ThreadLoader, and from DRAM it does not.
 template <typename S>
@@ -65,25 +63,30 @@ class BulkLoader {
       const uint4 four = load16_shared(shared_address(ring_.places + first_ + key));
       memcpy(places + key, &four, sizeof four);
     }
-    const bool all_present = (~ring_.present[first_ / 32] >> first_ % 32) % (1U << kWarpKeys) == 0;
+    constexpr uint32_t kAll = (1U << kWarpKeys) - 1;
+    const uint32_t present = ring_.present[first_ / 32] >> first_ % 32 & kAll;
     const int bytes = 16 * S::Copy::chunks_of(pool.chunks);
     if (elect_one()) {
       fence_async_proxy();  // The warps' reads of the stage come before these writes.
-      barrier.arrive_expecting(kWarpKeys * bytes);
-      if (all_present) [[likely]] {
+      barrier.arrive_expecting(__popc(present) * bytes);
+      if (present == kAll) [[likely]] {
 #pragma unroll
         for (int key = 0; key < kWarpKeys; ++key) {
           bulk_copy(to + key * S::kPitch, row_at(pool, places[key]), bytes, barrier);
         }
       } else {
 #pragma unroll 1
-        for (int key = 0; key < kWarpKeys; ++key) {
-          const uint32_t place = ring_.places[first_ + key];
-          const void* from = kAbsentRow;
-          bulk_copy(to + key * S::kPitch, place != kAbsent ? row_at(pool, place) : from, bytes,
-                    barrier);
+        for (uint32_t left = present; left != 0; left &= left - 1) {
+          const int key = __ffs(left) - 1;
+          bulk_copy(to + key * S::kPitch, row_at(pool, ring_.places[first_ + key]), bytes, barrier);
         }
       }
+    }
+#pragma unroll 1
+    for (uint32_t left = present ^ kAll; left != 0; left &= left - 1) {
+#pragma unroll 1
+      for (int at = 16 * lane_id(); at < bytes; at += 16 * kWarp)
+        store16_shared(to + (__ffs(left) - 1) * S::kPitch + at, {});
     }
     __syncwarp();
   }
