@@ -7,11 +7,13 @@
 namespace ixa::cuda::index_query {
 namespace {
 
-template <typename Team>
+// With kUsual, the GPU has the fp8 instruction and the output is fp8 with one scale for a head.
+template <typename Team, bool kUsual>
 __global__ void __launch_bounds__(Team::kMaxThreads)
     prepare_queries(const __grid_constant__ IndexQueryParams p, const Faults faults,
                     const bool fp8_instruction) {
   constexpr int kCount = Team::kCount;
+  if constexpr (Team::kModel) __builtin_assume(p.rotation.cos_sin.data != nullptr);
   const int dim = Team::kModel ? kModelHeadDim : p.dim;
   const int first = Team::member() * kCount;
   const bool held = Team::kModel || first < dim;
@@ -29,6 +31,7 @@ __global__ void __launch_bounds__(Team::kMaxThreads)
   settle(weight_source);
   settle(out);
   RunRotation<Team> rotation(p.rotation, row, first);
+  if (Team::kModel && kCount * kWarp == kModelHeadDim) prefetch_line(source);
   release_dependents();
   wait_for_inputs();
 
@@ -49,8 +52,9 @@ __global__ void __launch_bounds__(Team::kMaxThreads)
   }
   float weight_factor = 1;
   const int count = stores ? kCount : 0;
-  if (p.format.scale == Scale::kF32) {
-    const Encoder encoder = {describe(IndexFormat::kFp8, dim), p.scale_format, fp8_instruction};
+  if (kUsual || p.format.scale == Scale::kF32) {
+    const Encoder encoder = {describe(IndexFormat::kFp8, dim), p.scale_format,
+                             kUsual || fp8_instruction};
     weight_factor = encoder.store_run<Team>(x, first, count, {out, nullptr});
   } else if (p.scales) {
     round_and_store(x, dtype, nullptr, false);
@@ -84,7 +88,11 @@ void enqueue_call(const Call& call, const IndexQueryParams& p) {
     const int teams = Team::teams_in_block(call.device, heads, p.dim);
     const LaunchShape shape = {dim3(p.rows, ceil_div(p.heads, teams)),
                                Team::block_threads(teams, p.dim)};
-    launch<prepare_queries<Team>>(call, shape, p, call.faults, call.device.has_fp8_conversion());
+    const bool converts = call.device.has_fp8_conversion();
+    if (converts && p.format.scale == Scale::kF32) {
+      return launch<prepare_queries<Team, Team::kModel>>(call, shape, p, call.faults, converts);
+    }
+    launch<prepare_queries<Team, false>>(call, shape, p, call.faults, converts);
   });
 }
 
