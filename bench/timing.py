@@ -17,6 +17,7 @@ _REPLAYS = 7
 _LONG_CALL_US = 1000
 _LONG_SAMPLES = 3
 _IDLE_SECONDS = 0.06
+_LAUNCH_CYCLES = 2_000_000  # A host that has just slept takes over 100 µs to launch a new graph.
 _QUICK_CALLS = 8
 _SPIN_CYCLES_PER_SECOND = 3e9  # More than any GPU counts.
 
@@ -56,7 +57,7 @@ def _gpu_us(calls: list[Call]) -> float:
             graph = _capture([call])
             time.sleep(_IDLE_SECONDS)
             # The host queues the replay while this spins, so its launch is not in the time.
-            torch.cuda._sleep(200_000)
+            torch.cuda._sleep(_LAUNCH_CYCLES)
             samples += _replay_us(graph, 1)
         return statistics.median(samples)
     fewest, most = _CALLS_PER_GRAPH
