@@ -98,6 +98,42 @@ TIER_TEST(SparseAttention, OtherShapes) {
   }
 }
 
+TIER_TEST(SparseAttention, FewHeadsOverShortRowsOfFloats) {
+  for (const Ints& size : {Ints{5, 64, 32}, {32, 80, 0}, {16, 192, 64}, {12, 100, 27}}) {
+    for (const Layout layout : {Layout::kCompact, Layout::kMisaligned}) {
+      Maker make(1, layout);
+      const SparseAttention c(make, {.rows = 3,
+                                     .heads = size[0],
+                                     .k = device.sized(70, 140, 700),
+                                     .value_dim = size[1],
+                                     .rope_dim = size[2],
+                                     .type = size[0] == 16 ? kF16 : kBf16,
+                                     .byte_cache = false,
+                                     .ragged = true,
+                                     .two_pieces = size[2] > 0,
+                                     .sinks = true,
+                                     .cache_rank = 3});
+      expect_right(device, c, {.kernel = "sparse_attention/grouped_short"});
+    }
+  }
+}
+
+// In bytes, the rows are multiples of 16, of 8 and of 4.
+TIER_TEST(SparseAttention, RowsAtEachAlignment) {
+  Maker make;
+  for (const Ints& dims : {Ints{512, 32}, {256, 36}, {384, 26}}) {
+    for (const bool byte_cache : {true, false}) {
+      const SparseAttention c(make, {.rows = 2,
+                                     .heads = 20,
+                                     .k = device.sized(70, 140, 700),
+                                     .value_dim = dims[0],
+                                     .rope_dim = dims[1],
+                                     .byte_cache = byte_cache});
+      expect_right(device, c, on_tiles_of(64, device, c));
+    }
+  }
+}
+
 TIER_TEST(SparseAttention, LogitsThatKeepRisingOrFalling) {
   Maker make;
   for (const int64_t heads : {16, 64}) {

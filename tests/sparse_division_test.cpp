@@ -50,6 +50,33 @@ TEST_ON(kCuda, SparseAttention, KeysWhereNoEstimateLooks) {
   }
 }
 
+// Rows at the end that seem to have no key are only cleared, unless one turns out to have one.
+TEST_ON(kCuda, SparseAttention, PaddingAtTheEndOfABatch) {
+  constexpr int64_t kRows = 70, kLive = 5;
+  for (const int heads : {16, 72}) {
+    for (const Layout layout : {Layout::kCompact, Layout::kMisaligned}) {
+      Maker make(1, layout);
+      const bool plain = layout == Layout::kCompact;
+      SparseAttention c(make, {.rows = kRows,
+                               .heads = heads,
+                               .k = device.sized(1100, 0, 1100),
+                               .value_dim = plain ? 512 : 100,
+                               .rope_dim = 0,
+                               .ragged = !plain,
+                               .sinks = true,
+                               .extra_k = 900});
+      for (const Tensor& list : {c.slots, c.extra_slots})
+        list.slice(0, kLive, kRows - kLive).fill(-1);
+      expect_right(device, c);
+      c.slots[40].slice(0, 1, 1).fill(1);
+      c.extra_slots[kRows - 1].slice(0, 899, 1).fill(1);
+      expect_right(device, c);
+      c.out = c.max_logits = {};
+      expect_right(device, c);
+    }
+  }
+}
+
 TEST_ON(kCuda, SparseAttention, AnyWorkspaceSize) {
   for (const int heads : {16, 64}) {
     const SparseAttention c = batch(device, 22, heads);

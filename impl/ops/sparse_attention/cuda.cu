@@ -146,7 +146,22 @@ constexpr Kernel<SparseAttentionParams> tiled(const char* name) {
           }};
 }
 
+// The other kernels pad every row to 576 numbers. A few heads over short rows of floats do better
+// by taking the keys for separate values, although those are then read twice.
+bool suits_short_rows(const Device& /*device*/, const SparseAttentionParams& p) {
+  const int most_heads = p.dim <= 128 ? 32 : p.dim <= 256 ? 16 : 0;
+  return can_tile(p) && p.heads <= most_heads && !p.pools[0].cache.format.quantised() &&
+         p.pools[1].k == 0 && !p.batch_invariant;
+}
+
+void attend_short_rows(const Call& call, const SparseAttentionParams& p) {
+  SparseAttentionParams separate = p;
+  separate.values = p.pools[0].cache;
+  attend_grouped(call, separate);
+}
+
 constexpr Kernel<SparseAttentionParams> kKernels[] = {
+    {"grouped_short", attend_short_rows, suits_short_rows},
     tiled<describe_wgmma64>("wgmma64"),
     tiled<describe_mma64>("mma64"),
     tiled<describe_wgmma16>("wgmma16"),

@@ -143,36 +143,6 @@ __device__ __forceinline__ void copy_scales(const TiledPool& pool, const std::by
   if (8 * piece < pool.plane_bytes) copy8_async(to, scales + 8 * piece, present);
 }
 
-// For Decoder::kAny. `lanes` lanes share the row, of which this is number `lane`.
-__device__ __forceinline__ void prefetch_key(const TiledAttention& task, int pool, int slot,
-                                             int lane, int lanes) {
-  const int bytes = task.p.pools[pool].cache.format.data_bytes();
-#pragma unroll 1
-  for (int offset = kPrefetchBytes * lane; offset < bytes + kPrefetchBytes - 1 && slot >= 0;
-       offset += kPrefetchBytes * lanes) {
-    prefetch_to_l2(task.pools[pool].row(slot) + min(offset, bytes - 1));
-  }
-}
-
-// Likewise. Calls keep(dim, octet) for the lane's share of a row of a tile.
-template <DType kType, typename Keep>
-__device__ __forceinline__ void decode_key(const TiledAttention& task, int pool, int slot, int lane,
-                                           int lanes, Keep keep) {
-  const Format& format = task.p.pools[pool].cache.format;
-  const TiledPool& from = task.pools[pool];
-  const std::byte* data = from.row(max(slot, 0));
-  const StoredRow row = {data, data + from.to_scales(from.in_page(max(slot, 0)))};
-  const int dims = slot >= 0 ? format.dims() : 0;
-  const int coded = format.quantised() ? min(dims, format.coded_dims) / 32 * 32 : 0;
-#pragma unroll 1
-  for (int dim = 32 * lane; dim < coded; dim += 32 * lanes)
-    decode_32_codes<kType>(format, row, dim, keep);
-#pragma unroll 1
-  for (int dim = coded + 16 * lane; dim < kTileDims; dim += 16 * lanes) {
-    decode_16_numbers<kType>(format, row, dim, dims, keep);
-  }
-}
-
 // SparseAttentionParams::query_at for 16-bit numbers.
 __device__ __forceinline__ const std::byte* query_at(const SparseAttentionParams& p, int row,
                                                      int head, int dim) {

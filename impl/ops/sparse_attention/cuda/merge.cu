@@ -18,6 +18,7 @@ constexpr int kLineOctets = kLineBytes / 16;
 
 struct MergeTask {
   PartialRows partials;
+  ShortRowTest short_rows;
   Division division;
   int first_row;
   int rows;
@@ -133,6 +134,16 @@ struct Merger {
   }
 };
 
+// Whether the kernel that made the parts divided the rows again, from its own test. This is the one
+// read of a tensor before wait_for_inputs(). It is safe because that kernel does not write the
+// lists, and lets this one start only after its own wait.
+__device__ __forceinline__ bool was_divided(const MergeTask& task, int row) {
+  if (task.partials.spans == nullptr) return false;
+  __threadfence();  // Drops what L1 holds from before that wait.
+  const ShortRowTest& test = task.short_rows;
+  return __syncthreads_or(test.is_short(row, load<int>(test.sign_at(row)))) != 0;
+}
+
 // One wave of blocks, among which are spread those of up to kThreads rows that have parts.
 __global__ void __launch_bounds__(kThreads, kResident)
     merge_rows(const __grid_constant__ MergeTask task) {
@@ -140,17 +151,24 @@ __global__ void __launch_bounds__(kThreads, kResident)
   __shared__ int warp_totals[kWarps];
   __shared__ int3 split_rows[kMostDividedRows];
   const int own_row = static_cast<int>(blockIdx.y * kThreads + threadIdx.x);
-  int2 span = {};
-  if (task.partials.spans == nullptr)
-    span = PlacedRow::of(task.division, min(own_row, task.rows)).span();
-  wait_for_inputs();
-  release_dependents();
-  if (task.partials.spans != nullptr && own_row < task.rows) span = task.partials.spans[own_row];
+  const int row = min(own_row, task.rows - 1);
+  int2 span = PlacedRow::of(task.division, row).span();
+  if (was_divided(task, row)) {
+    wait_for_inputs();
+    span = task.partials.spans[row];
+  }
   const bool is_split = own_row < task.rows && span.y > 1;
   const auto [before, count] = block_prefix_sum(int{is_split}, warp_totals);
-  if (count == 0) return;
+  if (count == 0) {
+    // The other blocks make way for the next kernel, which cannot overtake while one of them waits.
+    release_dependents();
+    if (blockIdx.x == 0) wait_for_inputs();
+    return;
+  }
   if (is_split) split_rows[before] = {own_row, span.x, span.y};
   __syncthreads();
+  wait_for_inputs();
+  release_dependents();
 
   const auto merge_all = [&](auto team) {
     constexpr int kTeam = decltype(team)::value;
@@ -203,10 +221,10 @@ void merge_partial_rows(const Call& call, const TiledAttention& task) {
   // If the host's plan keeps the rows whole, the usual call only has to find that out.
   const dim3 grid(call.device.multiprocessors * (task.division.tiles > 1 ? kResident : 2),
                   ceil_div(task.rows, kThreads));
-  launch<merge_rows>(
-      call, {.grid = grid, .threads = kThreads, .most_shared = true},
-      MergeTask{task.partials, task.division, task.first_row, task.rows, task.p.heads,
-                task.p.value_dim, task.aligned_out, task.p.batch_invariant, task.outputs});
+  launch<merge_rows>(call, {.grid = grid, .threads = kThreads, .most_shared = true},
+                     MergeTask{task.partials, task.short_rows, task.division, task.first_row,
+                               task.rows, task.p.heads, task.p.value_dim, task.aligned_out,
+                               task.p.batch_invariant, task.outputs});
 }
 
 }  // namespace ixa::cuda::sparse_attention

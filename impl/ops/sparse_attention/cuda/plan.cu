@@ -198,7 +198,8 @@ TiledPool narrowed(const KeyPool& pool, int first_column, int format) {
       .format = format,
       .plane_bytes = cache.format.planes ? cache.format.scale_bytes() : 0,
       .first_scales = static_cast<int>(cache.scale_data - cache.data),
-      .scales_drift = static_cast<int>(cache.scale_stride - cache.row_stride)};
+      .scales_drift = static_cast<int>(cache.scale_stride - cache.row_stride),
+      .data_bytes = cache.format.data_bytes()};
 }
 
 Rows query_from(const SparseAttentionParams& p, int dim) {
@@ -213,6 +214,16 @@ PartialRows take_partials(Workspace workspace, const Plan& plan, int heads) {
   return {reinterpret_cast<std::byte*>(workspace.take<uint16_t>(results * kValueDims)),
           workspace.take<float2>(results), workspace.take<float>(results),
           plan.on_device ? workspace.take<int2>(kMostDividedRows) : nullptr};
+}
+
+ShortRowTest short_row_test(const TiledAttention& task, int keys) {
+  const int column = (kRowQuarters - 1) * task.tiles / kRowQuarters * keys;
+  const int pool = column >= task.second_column;
+  const TiledPool& tiled = task.pools[pool];
+  return {tiled.list + int64_t{task.first_row} * tiled.list_stride +
+              int64_t{column} * tiled.entry_stride + tiled.high_word,
+          tiled.list_stride, pool == 0 ? column : column - task.second_column,
+          task.p.pools[pool].lens.from(task.first_row)};
 }
 
 }  // namespace
@@ -253,6 +264,7 @@ void launch_plan(const Call& call, const SparseAttentionParams& p, const TileCon
       .aligned_out = has_aligned_out(p),
       .query_tail = query_from(p, kValueDims),
       .partials = take_partials(call.workspace, plan, p.heads),
+      .short_rows = {},
       .outputs = {p.out, p.lse, p.max_logits, p.sinks},
       .faults = call.faults,
       .p = p};
@@ -264,6 +276,7 @@ void launch_plan(const Call& call, const SparseAttentionParams& p, const TileCon
     } else if (!plan.on_device && !plan.division.streamed) {
       task.shares = task.rows * plan.usual_parts;
     }
+    if (plan.on_device) task.short_rows = short_row_test(task, plan.kernel.keys);
     plan.kernel.launch(call, task);
     if (plan.parts > 0) merge_partial_rows(call, task);
   }

@@ -135,6 +135,7 @@ struct TiledPool {
   int plane_bytes = 0;   // Of a row's scales, if they lie in a plane.
   int first_scales = 0;  // From a page's first row to its scales.
   int scales_drift = 0;  // What each later row adds to that.
+  int data_bytes = 0;    // Of a row.
 
   // These take slots that are not negative.
   __device__ __forceinline__ int page_of(int slot) const {
@@ -164,6 +165,22 @@ struct Division {
   int row_step = 1;       // Above 1, block b instead takes every row_step-th row from b, whole.
 };
 
+// Tells whether a launch's row lacks a key at the start of its last quarter.
+struct ShortRowTest {
+  const std::byte* signs =
+      nullptr;  // The word of row 0's entry there that is negative for padding.
+  int stride = 0;
+  int index = 0;  // Of that entry in its list.
+  IntVector lens;
+
+  __device__ __forceinline__ const std::byte* sign_at(int row) const {
+    return offset_by(signs, row, stride);
+  }
+  __device__ __forceinline__ bool is_short(int row, int sign) const {
+    return (lens.get(row, INT64_MAX) <= index) | (sign < 0);
+  }
+};
+
 // The results for the parts of rows that several blocks share, until they are merged.
 struct PartialRows {
   std::byte* values =
@@ -171,7 +188,7 @@ struct PartialRows {
   float2* statistics = nullptr;  // [parts, heads]: the lse, and that unit.
   float* max_logits = nullptr;   // [parts, heads]
   int2* spans =
-      nullptr;  // [rows]: each row's first part and count, if the device divides the rows.
+      nullptr;  // [rows]: each row's first part and count, if the device divided the rows.
 };
 
 // The grid is head blocks by shares, so that blocks that read the same keys run together. A row's
@@ -195,6 +212,7 @@ struct TiledAttention {
   bool aligned_out = false;    // Likewise.
   Rows query_tail;             // From number kValueDims on.
   PartialRows partials;
+  ShortRowTest short_rows;  // If the device divides the rows.
   AttentionOutputs outputs;
   Faults faults;
   SparseAttentionParams p;

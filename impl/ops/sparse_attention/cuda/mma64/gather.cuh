@@ -2,6 +2,7 @@
 // from the copy to the decoding, so they wait for no other warp.
 #pragma once
 
+#include "impl/ops/sparse_attention/cuda/any_rows.cuh"
 #include "impl/ops/sparse_attention/cuda/mma64/layout.cuh"
 
 namespace ixa::cuda::sparse_attention::mma64 {
@@ -91,8 +92,9 @@ struct Gatherer {
         decode_staged<kFormat, Widening::kSoftware>(from, to);
       });
     } else {
-      decode_key<kType>(task, pool, shared.slots[tile & (kSlotTiles - 1)][key()], part(), kLanes,
-                        [&](int dim, uint4 octet) { store16_shared(to + 2 * dim, octet); });
+      decode_key<kType, Widening::kSoftware>(
+          task, pool, shared.slots[tile & (kSlotTiles - 1)][key()], part(), kLanes,
+          [&](int dim, uint4 octet) { store16_shared(to + 2 * dim, octet); });
     }
     __syncwarp();
   }

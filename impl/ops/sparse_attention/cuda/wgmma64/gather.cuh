@@ -2,6 +2,7 @@
 // copy to the decoding, so it waits for no other warp.
 #pragma once
 
+#include "impl/ops/sparse_attention/cuda/any_rows.cuh"
 #include "impl/ops/sparse_attention/cuda/wgmma64/layout.cuh"
 
 namespace ixa::cuda::sparse_attention::wgmma64 {
@@ -11,6 +12,41 @@ inline constexpr int kBatch = kWarp / kWarpKeys;
 
 __device__ __forceinline__ int first_warp_key() {
   return (thread_id() - kWarpgroup) / kWarp * kWarpKeys;
+}
+
+// Q fills a stage as a tile of floats does, with a head for each key. The warp copies kCount of the
+// block's heads, from `first_local`.
+template <typename S, int kCount>
+__device__ __forceinline__ void start_queries(const TiledAttention& task, Shared& shared, int row,
+                                              int stage, int first_local) {
+  const SparseAttentionParams& p = task.p;
+#pragma unroll 1
+  for (int pass = 0; pass < kCount / 4; ++pass) {
+    const int local = first_local + 4 * pass + lane_id() / 8;
+    const int head = min(first_head() + local, p.heads - 1);
+    const uint32_t first = shared_address(shared.tiles[stage]) + swizzled(local, lane_id() % 8);
+    if constexpr (S::kDecoder != Decoder::kAny) {
+      const std::byte* from = offset_by(p.query.row(row, head), lane_id() % 8, 16);
+#pragma unroll
+      for (int panel = 0; panel < kValuePanels; ++panel) {
+        copy16_async(first + panel * kPanelBytes, from + panel * kLineBytes);
+      }
+      if (S::kHasTail) {
+        copy16_async(first + kTailPanel, task.query_tail.row(row, head) + lane_id() % 8 * 16);
+      }
+    } else {
+#pragma unroll 1
+      for (int dim = lane_id() % 8 * 8; dim < kTileDims; dim += kPanelDims) {
+        const uint32_t to = first + dim / kPanelDims * kPanelBytes;
+        if (task.aligned_query) {
+          copy16_async(to, query_at(p, row, head, min(dim, p.dim - 8)), dim < p.dim);
+        } else {
+          store16_shared(to, load_query_octet<S::kDecoder>(task, row, head, dim));
+        }
+      }
+    }
+  }
+  shared.filled[stage].hold_for_copies();
 }
 
 // A quantised row is staged in its key's rows of the last panels, one 128-byte line of memory in
@@ -56,9 +92,16 @@ struct Gatherer {
   __device__ __forceinline__ uint32_t lane_row(int stage) const {
     return shared_address(shared.tiles[stage]) + swizzled(first_warp_key() + lane_id() / 4, 0);
   }
-  // Where byte `offset` of a staged row lies, counted from the start of the row's first line.
-  __device__ __forceinline__ static uint32_t staged_at(uint32_t row, unsigned offset) {
-    return (row ^ offset % kLineBytes) + (kFirstLinePanel + offset / kLineBytes) * kPanelBytes;
+  // From an address in a panel to the same with the swizzle of staged rows, which sends adjacent
+  // keys to opposite halves of the banks.
+  __device__ __forceinline__ static uint32_t as_staged(uint32_t address) {
+    return address ^ (address & kLineBytes) / 2;
+  }
+  // Where byte `offset` of a staged row lies, if the row starts `shift` chunks into its first line.
+  // Each line is rotated by that much, so that a byte's bank does not depend on it.
+  __device__ __forceinline__ static uint32_t staged_at(uint32_t row, unsigned offset, int shift) {
+    return (as_staged(row) ^ offset % kLineBytes) +
+           (kFirstLinePanel + (offset + 16 * shift) / kLineBytes) * kPanelBytes;
   }
 
   // Turns to another segment.
@@ -72,44 +115,9 @@ struct Gatherer {
     tiles.first_end = uniform(tiles.first_end);
   }
 
-  // Q fills a stage as a tile of floats does, with a head for each key.
-  __device__ __forceinline__ void start_queries(int query_row, int stage) const {
-    const SparseAttentionParams& p = task.p;
-#pragma unroll 1
-    for (int pass = 0; pass < 2; ++pass) {
-      const int local = first_warp_key() + 4 * pass + lane_id() / 8;
-      const int head = min(first_head() + local, p.heads - 1);
-      const uint32_t first = shared_address(shared.tiles[stage]) + swizzled(local, lane_id() % 8);
-      if constexpr (S::kDecoder != Decoder::kAny) {
-        const std::byte* from = p.query.row(query_row, head) + lane_id() % 8 * 16;
-#pragma unroll
-        for (int panel = 0; panel < kValuePanels; ++panel) {
-          copy16_async(first + panel * kPanelBytes, from + panel * kLineBytes);
-        }
-        if (S::kHasTail) {
-          copy16_async(first + kTailPanel,
-                       task.query_tail.row(query_row, head) + lane_id() % 8 * 16);
-        }
-      } else {
-#pragma unroll 1
-        for (int dim = lane_id() % 8 * 8; dim < kTileDims; dim += kPanelDims) {
-          const uint32_t to = first + dim / kPanelDims * kPanelBytes;
-          if (task.aligned_query) {
-            copy16_async(to, query_at(p, query_row, head, min(dim, p.dim - 8)), dim < p.dim);
-          } else {
-            store16_shared(to, load_query_octet<S::kDecoder>(task, query_row, head, dim));
-          }
-        }
-      }
-    }
-    shared.filled[stage].hold_for_copies();
-  }
-
   __device__ __forceinline__ void look_up_batch(int first_tile) {
     const int column = batch_column(first_tile);
     const int slot = tiles.slot(entry, column);
-    // Loads return in order, so an entry fetched after the copies would wait for them.
-    entry = tiles.fetch(column + kBatch * kKeys);
     present = __ballot_sync(kAllLanes, slot >= 0);
     const TiledPool& pool = tiles.pool_at(column);
     if constexpr (S::kDecoder == Decoder::kAny) {
@@ -133,6 +141,8 @@ struct Gatherer {
   // may still be summed: that wait hides this work.
   __device__ __forceinline__ TileCopy locate(int tile, int stage) {
     if (tile % kBatch == 0) look_up_batch(tile);
+    // Loads return in order, so an entry fetched after the copies would wait for them.
+    if ((tile & (kBatch - 1)) == 1) entry = tiles.fetch(batch_column(tile - 1 + kBatch));
     if (lane_id() == 0) {
       reinterpret_cast<uint8_t*>(&shared.present[stage])[first_warp_key() / 8] = present_in(tile);
     }
@@ -144,7 +154,10 @@ struct Gatherer {
 #pragma unroll
       for (int pass = 0; pass < 2; ++pass) {
         const int key = 4 * pass + lane_id() / 8;
-        copy.rows[pass] = Copy::of(row_of(tile, key), (present_in(tile) >> key & 1) != 0);
+        const std::byte* from = row_of(tile, key);
+        const int chunk = lane_id() % 8;
+        const int first = S::kDecodes ? chunk - ((chunk + line_shift(from)) & 8) : chunk;
+        copy.rows[pass] = {first, offset_by(from, first, 16), (present_in(tile) >> key & 1) != 0};
         // Keeps the compiler from putting this work after the wait.
         asm volatile("" : "+l"(copy.rows[pass].from));
       }
@@ -163,8 +176,9 @@ struct Gatherer {
     const TiledPool& pool = task.pools[copy.note.pool];
     const int first_panel = (S::kDecodes ? kFirstLinePanel : 0) +
                             (S::kMayHavePlanes ? pool.staged_first / kLineBytes : 0);
-    const uint32_t to = shared_address(shared.tiles[stage]) + first_panel * kPanelBytes +
-                        swizzled(first_warp_key() + lane_id() / 8, lane_id() % 8);
+    const uint32_t in_panel = shared_address(shared.tiles[stage]) +
+                              swizzled(first_warp_key() + lane_id() / 8, lane_id() % 8);
+    const uint32_t to = (S::kDecodes ? as_staged(in_panel) : in_panel) + first_panel * kPanelBytes;
     task.with_key_policy([&](auto... policy) {
       copy.rows[0].start(to, kPanelBytes, pool.chunks, policy...);
       // Four rows on, the swizzle turns by four chunks.
@@ -177,8 +191,9 @@ struct Gatherer {
       const int key = lane_id() / 4;
       const std::byte* scales =
           row_of(tile, key) + __shfl_sync(kAllLanes, to_scales, tile * kWarpKeys + key);
-      const int end = pool.staged_first + 16 * (copy.note.of_key + pool.chunks);
-      copy_scales(pool, scales, quarter, staged_at(lane_row(stage), end + 8 * quarter),
+      const int end = pool.staged_first + 16 * pool.chunks;
+      copy_scales(pool, scales, quarter,
+                  staged_at(lane_row(stage), end + 8 * quarter, copy.note.of_key),
                   (present_in(tile) >> key & 1) != 0);
     }
   }
@@ -190,7 +205,7 @@ struct Gatherer {
     const int quarter = lane_id() % 4;
     const auto at = [&](int fixed, int varying) {
       // What the lanes add to a byte stays within its chunk, or is whole chunks.
-      return staged_at(row, fixed % kLineBytes / 16 * 16 + varying + 16 * shift) +
+      return staged_at(row, fixed % kLineBytes / 16 * 16 + varying, shift) +
              fixed / kLineBytes * kPanelBytes + fixed % 16;
     };
     const uint32_t targets[2] = {row ^ 32 * quarter, row ^ (32 * quarter + 16)};
@@ -213,7 +228,7 @@ struct Gatherer {
   __device__ __forceinline__ void decode(int stage, Note note) const {
     const uint32_t to = lane_row(stage);
     if constexpr (S::kDecoder == Decoder::kAny) {
-      decode_key<S::kType>(
+      decode_key<S::kType, Widening::kHardware>(
           task, note.pool, note.of_key, lane_id() % 4, 4, [&](int dim, uint4 octet) {
             store16_shared((to ^ 2 * dim % kLineBytes) + dim / kPanelDims * kPanelBytes, octet);
           });

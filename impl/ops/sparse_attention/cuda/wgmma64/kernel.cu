@@ -3,7 +3,7 @@
 // one another without a break, so the next row's Q and first tile load under this row's last tiles.
 //
 //   scoring warpgroup                two value warpgroups, each with half of O
-//                                      start the first segment's Q and tile 0
+//   start the first segment's Q        start the first segment's tile 0
 //   for each segment:                  for each segment:
 //     Q -> registers                     start tiles 1 and 2, and decode 0 and 1
 //     for each tile t:                   for each tile t:
@@ -18,6 +18,9 @@
 //   scored[s]        scoring  value    Q has left stage s and tile_count is set, or s holds P
 //   kValueWarpsDone  value    value    all have summed a tile, or written O: its stage is free
 //   normalised       scoring  value    the segment's normalisers are set
+//
+// For the first Q, the scoring warps arrive at filled[0] in place of the value warps.
+#include "impl/cuda/ptx/bulk_store.cuh"
 #include "impl/ops/sparse_attention/cuda/wgmma64/gather.cuh"
 #include "impl/ops/sparse_attention/cuda/wgmma64/scoring.cuh"
 
@@ -27,11 +30,12 @@ namespace {
 
 constexpr int kHalfDims = kValueDims / 2;
 
-// Through a stage that is free, so that a warp stores whole lines.
+// Through a stage that is free, so that a warp stores whole lines. A bulk store takes longer, but
+// leaves the warp free. It has the stage until wait_for_store_reads().
 template <typename S>
 __device__ __forceinline__ void store_output(const TiledAttention& task, const Results& results,
                                              std::byte* scratch, const float* normalisers,
-                                             const float (&out)[kHalfDims / 2]) {
+                                             const float (&out)[kHalfDims / 2], bool bulk) {
   constexpr int kPitch = 2 * kHalfDims + 16;  // Shifts each row by one chunk's banks.
   auto& peaks = *reinterpret_cast<PartPeaks<2>*>(scratch + 2 * kHeads * kPitch);
   static_assert(2 * kHeads * kPitch + sizeof peaks <= kTileBytes);
@@ -61,14 +65,22 @@ __device__ __forceinline__ void store_output(const TiledAttention& task, const R
   };
   results.partial() ? stage.template operator()<DType::kF16>()
                     : stage.template operator()<S::kType>();
+  if (bulk) fence_async_proxy();
   __syncwarp();
 
   const int first = first_head() + warp % 4 * 16;
   std::byte* to = results.values(first);
   if (to == nullptr) return;
   const int64_t stride = results.partial() ? 2 * kValueDims : task.outputs.out.stride[1];
-  const bool plain = S::kDecoder != Decoder::kAny || results.partial();
   const int count = task.p.heads - first;
+  if (bulk) {
+    if (lane_id() < min(count, 16)) {
+      bulk_store(to + lane_id() * stride + warp / 4 * 2 * kHalfDims, rows + lane_id() * kPitch,
+                 2 * kHalfDims);
+    }
+    return;
+  }
+  const bool plain = S::kDecoder != Decoder::kAny || results.partial();
   uint4 octets[16];
 #pragma unroll
   for (int row = 0; row < 16; ++row)
@@ -83,23 +95,10 @@ __device__ __forceinline__ void store_output(const TiledAttention& task, const R
   }
 }
 
-// A whole row's, straight from the registers.
-template <typename S>
-__device__ __forceinline__ void store_output_directly(const Results& results,
-                                                      const float* normalisers,
-                                                      const float (&out)[kHalfDims / 2]) {
-  const int offset = (thread_id() / kWarpgroup - 1) * 2 * kHalfDims;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    store_row<S::kType>(ixa::advance(results.out(first_head() + local_head(half)), offset), out,
-                        half, normalisers[local_head(half)], lane_id());
-  }
-}
-
 // Issues O = O * decay + P V for the tile in `stage`.
 template <typename S>
-__device__ __forceinline__ void start_sum(Shared& shared, int stage, float (&out)[kHalfDims / 2]) {
-  const int half = __shfl_sync(kAllLanes, thread_id() / kWarpgroup - 1, 0);
+__device__ __forceinline__ void start_sum(Shared& shared, int stage, int half,
+                                          float (&out)[kHalfDims / 2]) {
   const uint32_t address = shared_address(shared.tiles[stage]);
   const auto weights = SharedOperand::at(address + kTailPanel);
   const auto values = SharedOperand::at(address + half * (kTailPanel / 2), kPanelBytes);
@@ -121,30 +120,28 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
   Gatherer<S> gatherer{task, shared, Tiles(task, shared.share.first)};
   int row = uniform(gatherer.tiles.row);
   const int last_row = uniform(shared.share.last.row);
+  const int half = uniform(thread_id() / kWarpgroup - 1);
   gatherer.open(row);
   const std::byte* first_entry = gatherer.tiles.entry_at(gatherer.batch_column(0));
   settle_firmly(first_entry);
   wait_for_inputs();
   release_dependents();
   gatherer.entry = gatherer.tiles.fetch(first_entry, gatherer.batch_column(0));
-  gatherer.start_queries(row, 0);
-  shared.filled[0].arrive();
   gatherer.read_lengths();
 
   Turn turn = {1, -1};
   typename Gatherer<S>::Note note;  // Of the tile that is to be decoded next.
   for (int segment = 0, tile = -3;; ++segment) {
     const bool has_next = row < last_row;
-    const int next_row = row + task.division.row_step;
-    // In a prefill over floats the output needs no stage, and the next tile 1 loads under its
-    // stores.
+    // In a prefill over floats the output goes through the next Q's stage, so that the next tile 1
+    // loads under its stores.
     const bool runs_on = !S::kDecodes && has_next && task.division.row_step > 1;
     float out[kHalfDims / 2] = {};
     int count = kStages;  // Until it is known.
     for (;; turn = turn.next()) {
       if (tile >= -1) shared.scored[turn.stage].wait(turn.phase);
       if (tile == -1) count = shared.tile_turns(has_next);
-      if (tile >= 0) start_sum<S>(shared, turn.stage, out);
+      if (tile >= 0) start_sum<S>(shared, turn.stage, half, out);
       // The tile decoded last is released only now, so that its scoring runs under the next
       // decoding.
       if constexpr (S::kDecodes) {
@@ -156,28 +153,44 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
       const int later = left > 0 ? tile + kStages : -1 - left;
       const bool copies = left > 0 || (left == -1 && has_next) || (left == -2 && runs_on);
       typename Gatherer<S>::TileCopy copy = {.rows = {}, .note = note};
-      if (copies) copy = gatherer.locate(later, turn.stage);
+      if (copies) {
+        copy = gatherer.locate(later, turn.stage);
+      } else if (left == 0 && has_next) {
+        // Keeps the compiler from holding that row's addresses in registers through the loop.
+        int next_row = row + task.division.row_step;
+        asm volatile("" : "+r"(next_row));
+        gatherer.open(next_row);
+        gatherer.entry = gatherer.tiles.fetch(gatherer.batch_column(0));
+        gatherer.read_lengths();
+      }
+      const auto decode = [&] {
+        if (left >= 0) gatherer.decode(turn.last_stage(), note);
+        if (tile < 0) shared.filled[turn.last_stage()].arrive();
+      };
+      // This decoder mostly waits for its loads, and needs no stage for them.
+      if constexpr (S::kDecoder == Decoder::kAny) {
+        if (copies) gatherer.start(copy, later, turn.stage);
+        if (tile >= -2) decode();
+      }
       wgmma_wait<0>();
       pin(out);
 
+      if (!S::kDecodes && tile == -1 && segment > 0) wait_for_store_reads();
       barrier_sync(kValueWarpsDone, kValueThreads);
       if (copies) {
-        gatherer.start(copy, later, turn.stage);
+        if constexpr (S::kDecoder != Decoder::kAny) gatherer.start(copy, later, turn.stage);
       } else if (left == 0) {
-        // The scoring warps wait for this turn even if no segment follows.
         if (has_next) {
-          gatherer.open(next_row);
-          gatherer.entry = gatherer.tiles.fetch(gatherer.batch_column(0));
-          gatherer.read_lengths();
-          gatherer.start_queries(next_row, turn.stage);
+          start_queries<S, kWarpKeys>(task, shared, gatherer.tiles.row, turn.stage,
+                                      first_warp_key());
         }
+        // The scoring warps wait for this turn even if no segment follows.
         shared.filled[turn.stage].arrive();
       }
       commit_copies();
-      if (S::kDecodes && tile >= -2) {
+      if (S::kDecoder == Decoder::kStaged && tile >= -2) {
         wait_for_copies<1>();
-        if (left >= 0) gatherer.decode(turn.last_stage(), note);
-        if (tile < 0) shared.filled[turn.last_stage()].arrive();
+        decode();
       }
       note = copy.note;
       if (++tile == count) break;
@@ -186,15 +199,14 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
     const Results results(task, shared.share.of_row(task, row));
     const float* normalisers = shared.factors[turn.next().stage].normalisers;
     if (runs_on) {
-      store_output_directly<S>(results, normalisers, out);
       turn = turn.next();
-    } else {
-      // With no tile, the output goes through Q's stage.
-      store_output<S>(task, results, shared.tiles[turn.stage], normalisers, out);
+      shared.scored[turn.stage].wait(turn.phase);
     }
+    // With no tile, the output goes through Q's stage.
+    store_output<S>(task, results, shared.tiles[turn.stage], normalisers, out, runs_on);
     tile = runs_on ? -1 : -2;
     if (!has_next) break;
-    row = next_row;
+    row += task.division.row_step;
   }
   wait_for_all_copies();
 }
@@ -218,8 +230,12 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ti
     grow_registers<184>();
     wait_for_inputs();
     release_dependents();
-    Turn turn;
     int last_sign = TileCount::fetch_last(Tiles(task, shared.share.first));
+    constexpr int kWarpHeads = kHeads / kScoreWarps;
+    start_queries<S, kWarpHeads>(task, shared, shared.share.first.row, 0,
+                                 thread_id() / kWarp * kWarpHeads);
+    shared.filled[0].arrive(kValueThreads / kScoreThreads);
+    Turn turn;
     for (int row = shared.share.first.row; row <= shared.share.last.row;
          row += task.division.row_step) {
       score_segment<S>(task, shared, row, turn, last_sign);
