@@ -9,6 +9,10 @@
 //       the block's teams merge their partial results, in the order of the teams
 //   save_tokens: a warp copies a row into the states, unless a later row takes its place.
 //
+// In decode the time is that of three trips to memory: for a row's token, its page and its terms.
+// So a block guesses the first two before its inputs are complete, and then checks the guess while
+// it loads the terms.
+//
 // The chunks and teams follow from the ratio alone, so an entry's bytes do not depend on the call.
 #include "impl/cuda/collectives/warp.cuh"
 #include "impl/cuda/ptx/prefetch.cuh"
@@ -23,6 +27,8 @@ constexpr int kThreads = 256;
 constexpr int kChunk = 8;
 constexpr int kMaxTeams = kThreads / kWarp;
 constexpr int kRun = 4;
+
+__device__ uint4 kZeros = {};
 
 // A softmax over some of an entry's terms, in each dim of a run. The weights are exp(logit - top).
 template <int kCount>
@@ -59,94 +65,193 @@ __device__ __forceinline__ Byte* from_lane(Byte* pointer, int lane) {
   return static_cast<Byte*>(__cvta_global_to_generic(address));
 }
 
-// Pools terms [first_term, first_term + kChunk) in the run from dim `first`. Whole warps call it.
+// A thread's run, from dim `first`, of each of a chunk's terms.
 template <int kCount, bool kAllF32>
-__device__ __forceinline__ Pooled<kCount> pool_chunk(const CompressParams& p, int64_t row,
-                                                     GroupToken closer, int first_term, int first,
-                                                     const Faults& faults) {
-  const auto dtype = [](const Rows& rows) { return kAllF32 ? DType::kF32 : rows.dtype; };
-  EntryTerm found;
-  if (const int i = first_term + lane_id(); lane_id() < kChunk && i < p.terms()) {
-    found = p.term(row, closer, i, faults);
-  }
-  const unsigned present = __ballot_sync(kAllLanes, found.value != nullptr);
+class Chunk {
+ public:
+  // Whole warps call it, and lane j has `found` term j.
+  __device__ __forceinline__ Chunk(const CompressParams& p, const EntryTerm& found, int first)
+      : p_(p),
+        found_(found),
+        first_(first),
+        present_(__ballot_sync(kAllLanes, found.value != nullptr)) {}
 
-  RawRun<kCount> values[kChunk], gates[kChunk], biases[kChunk];
-#pragma unroll
-  for (int j = 0; j < kChunk; ++j) {
-    const bool wanted = (present >> j & 1) != 0 && first < p.dim;
-    const auto load = [&](RawRun<kCount>& run, const std::byte* of_lanes, const Rows& tensor) {
-      const std::byte* from = from_lane(of_lanes, j) + first * size_of(dtype(tensor));
-      if (wanted && tensor) run.load(from, dtype(tensor));
+  // What is absent is read as zeros, so that no load needs a predicate.
+  __device__ __forceinline__ EntryTerm locate(int j) const {
+    const bool wanted = (present_ >> j & 1) != 0 && first_ < p_.dim;
+    const auto run = [&](const std::byte* of_lanes, const Rows& tensor) {
+      const std::byte* from = from_lane(of_lanes, j) + first_ * size_of(dtype(tensor));
+      return wanted && tensor ? from : reinterpret_cast<const std::byte*>(&kZeros);
     };
-    load(values[j], found.value, p.value);
-    load(gates[j], found.gate, p.gate);
-    load(biases[j], found.bias, p.bias);
+    return {run(found_.value, p_.value), run(found_.gate, p_.gate), run(found_.bias, p_.bias)};
   }
 
-  Pooled<kCount> pooled = {};
-  float logits[kChunk][kCount];
+  // `runs` is what locate(j) gave.
+  __device__ __forceinline__ void load(int j, const EntryTerm& runs) {
+    values_[j].load(runs.value, dtype(p_.value));
+    gates_[j].load(runs.gate, dtype(p_.gate));
+    biases_[j].load(runs.bias, dtype(p_.bias));
+  }
+
+  __device__ __forceinline__ Pooled<kCount> pool() const {
+    Pooled<kCount> pooled = {};
+    float logits[kChunk][kCount];
 #pragma unroll
-  for (int j = 0; j < kChunk; ++j) {
-    float bias[kCount];
-    gates[j].convert(dtype(p.gate), logits[j]);
-    biases[j].convert(dtype(p.bias), bias);
+    for (int j = 0; j < kChunk; ++j) {
+      float bias[kCount];
+      gates_[j].convert(dtype(p_.gate), logits[j]);
+      biases_[j].convert(dtype(p_.bias), bias);
 #pragma unroll
-    for (int d = 0; d < kCount; ++d) {
-      logits[j][d] = (present >> j & 1) != 0 ? logits[j][d] + bias[d] : -kInfinity;
-      pooled.top[d] = j == 0 ? logits[j][d] : fmaxf(pooled.top[d], logits[j][d]);
+      for (int d = 0; d < kCount; ++d) {
+        logits[j][d] = (present_ >> j & 1) != 0 ? logits[j][d] + bias[d] : -kInfinity;
+        pooled.top[d] = j == 0 ? logits[j][d] : fmaxf(pooled.top[d], logits[j][d]);
+      }
     }
-  }
 #pragma unroll
-  for (int j = 0; j < kChunk; ++j) {
-    float value[kCount];
-    values[j].convert(dtype(p.value), value);
+    for (int j = 0; j < kChunk; ++j) {
+      float value[kCount];
+      values_[j].convert(dtype(p_.value), value);
 #pragma unroll
-    for (int d = 0; d < kCount; ++d) {
-      const float weight = Pooled<kCount>::weight(logits[j][d], pooled.top[d]);
-      pooled.total[d] = __fadd_rn(pooled.total[d], weight);
-      pooled.sum[d] = fmaf(weight, value[d], pooled.sum[d]);
+      for (int d = 0; d < kCount; ++d) {
+        const float weight = Pooled<kCount>::weight(logits[j][d], pooled.top[d]);
+        pooled.total[d] = __fadd_rn(pooled.total[d], weight);
+        pooled.sum[d] = fmaf(weight, value[d], pooled.sum[d]);
+      }
     }
+    return pooled;
   }
-  return pooled;
-}
 
-// A small call's time is its three trips to memory, for a row's token, its page and its terms. One
-// block for each row starts those trips early, guessing that the earlier tokens share a page.
-__device__ __forceinline__ void prefetch_terms(const CompressParams& p, int64_t row) {
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  const int threads = blockDim.x * blockDim.y;
-  const GroupToken token = {peek(p.row_requests, row), peek(p.positions, row)};
-  const auto prefetch = [&](const auto& tensor, const std::byte* start, int first, int count) {
-    const int size = size_of(tensor.dtype);
-    if (tensor) prefetch_lines(start + first * size, count * size, thread, threads);
-  };
-  prefetch(p.value, p.value.row(row), 0, p.width());
-  prefetch(p.gate, p.gate.row(row), 0, p.width());
-  if (!p.admits(token, row, Faults{})) return;
-  const int64_t column = p.quotient(token.position, p.state_span);
-  if (column >= p.state_table.columns) return;
-  const int32_t page = peek(p.state_table.row(token.request), column);
-  if (page < 0 || page >= p.state_pages || !p.closes_group(token)) return;
-  for (int i = 0; i < p.terms(); ++i) {
-    const int first = i >= p.ratio.value ? p.dim : 0;
-    const int64_t within =
-        p.remainder(larger<int64_t>(token.position + 1 - p.terms() + i, 0), p.state_rows);
-    prefetch(p.bias, p.bias.row(p.remainder(i, p.ratio)), first, p.dim);
-    if (i + 1 == p.terms()) break;
-    prefetch(p.value_state, p.value_state.row(page, within), first, p.dim);
-    prefetch(p.gate_state, p.gate_state.row(page, within), first, p.dim);
+ private:
+  __device__ __forceinline__ static DType dtype(const Rows& rows) {
+    return kAllF32 ? DType::kF32 : rows.dtype;
   }
-}
 
-// A block is (runs, teams). With several teams, each is one warp.
+  const CompressParams& p_;
+  EntryTerm found_;
+  int first_;
+  unsigned present_;  // A bit for each term.
+  RawRun<kCount> values_[kChunk], gates_[kChunk], biases_[kChunk];
+};
+
+// An index that is read before the inputs are complete, and again afterwards.
+class EarlyIndex {
+ public:
+  EarlyIndex() = default;
+  __device__ __forceinline__ EarlyIndex(const IntVector& vector, int64_t i)
+      : at_(vector.from(i)), guess_(peek(at_, 0)) {}
+
+  __device__ __forceinline__ int guess() const { return guess_; }
+  __device__ __forceinline__ void fetch() { fetched_ = at_.fetch(0, -1); }
+  __device__ __forceinline__ bool was_right() const { return fetched_.value() == guess_; }
+
+ private:
+  IntVector at_;
+  int guess_ = -1;
+  FetchedInt fetched_;
+};
+
+// Lane j's guess at term j of a row's entry. It is CompressParams::term() on early indices.
+struct GuessedTerm {
+  enum { kRequest, kPosition, kItsRequest, kItsPosition, kPage, kIndices };
+
+  EarlyIndex indices[kIndices];
+  EntryTerm term;
+  bool closes = false;
+  bool faulty = false;  // Then the guess is not used.
+
+  __device__ __forceinline__ GuessedTerm(const CompressParams& p, int64_t row) {
+    const int i = lane_id();
+    const int distance = max(p.terms() - 1 - i, 0);
+    indices[kRequest] = {p.row_requests, row};
+    indices[kPosition] = {p.positions, row};
+    if (row >= distance) {
+      indices[kItsRequest] = {p.row_requests, row - distance};
+      indices[kItsPosition] = {p.positions, row - distance};
+    }
+    // A decode has about as many requests as rows, so the blocks bring in most of the table.
+    if (row < p.state_table.rows && p.state_table.columns > 0)
+      prefetch_line(p.state_table.row(row).data);
+    const GroupToken closer = {indices[kRequest].guess(), indices[kPosition].guess()};
+    const GroupToken wanted = {closer.request, closer.position - distance};
+    faulty = closer.request >= p.state_table.rows || closer.position >= kMaxContext;
+    closes = p.admits(closer, row, Faults{}) && p.closes_group(closer);
+    if (!closes || i >= p.terms() || wanted.position < 0) return;
+    if (wanted == GroupToken{indices[kItsRequest].guess(), indices[kItsPosition].guess()}) {
+      term = p.term_in({p.value.row(row - distance), p.gate.row(row - distance)}, i);
+      return;
+    }
+    const int64_t column = p.quotient(wanted.position, p.state_span);
+    faulty = column >= p.state_table.columns;
+    if (faulty) return;
+    indices[kPage] = {p.state_table.row(closer.request), column};
+    const int page = indices[kPage].guess();
+    faulty = page >= p.state_pages;
+    if (faulty || page < 0) return;
+    const int64_t within = p.remainder(wanted.position, p.state_rows);
+    term = p.term_in({p.value_state.row(page, within), p.gate_state.row(page, within)}, i);
+  }
+
+  __device__ __forceinline__ void fetch() {
+#pragma unroll
+    for (EarlyIndex& index : indices) index.fetch();
+  }
+
+  // In the whole warp.
+  __device__ __forceinline__ bool was_right() const {
+    bool right = true;
+#pragma unroll
+    for (const EarlyIndex& index : indices) right &= index.was_right();
+    return __all_sync(kAllLanes, right);
+  }
+};
+
+// Waits for the inputs, and writes the row's entry unless the guess was wrong.
 template <int kCount, bool kAllF32>
-__global__ void __launch_bounds__(kThreads, kAllF32 ? 2 : 1)
+__device__ __forceinline__ bool make_guessed_entry(const CompressParams& p, int64_t row,
+                                                   int first) {
+  // save_tokens will read all of the row.
+  if (blockIdx.y == 0) {
+    for (const Rows* rows : {&p.value, &p.gate}) {
+      if (*rows)
+        prefetch_lines(rows->row(row), p.width() * size_of(rows->dtype), threadIdx.x, blockDim.x);
+    }
+  }
+  GuessedTerm guess(p, row);
+  Chunk<kCount, kAllF32> chunk(p, guess.term, first);
+  EntryTerm runs[kChunk];
+#pragma unroll
+  for (int j = 0; j < kChunk; ++j) {
+    runs[j] = chunk.locate(j);
+    for (const std::byte* run : {runs[j].value, runs[j].gate, runs[j].bias}) prefetch_line(run);
+  }
+  std::byte* out = p.out.row(row) + first * size_of(p.out.dtype);
+  settle_firmly(out);
+  wait_for_inputs();
+  release_dependents();
+
+#pragma unroll
+  for (int j = 0; j < kChunk; ++j) chunk.load(j, runs[j]);
+  guess.fetch();
+  // As a barrier, this also keeps the compiler from waiting for some loads before it starts others.
+  if (__syncthreads_or(guess.faulty) != 0) return false;
+  Pooled<kCount> pooled = chunk.pool();
+#pragma unroll
+  for (int d = 0; d < kCount; ++d)
+    pooled.sum[d] = guess.closes ? __fdividef(pooled.sum[d], pooled.total[d]) : 0;
+  const bool right = guess.was_right();
+  round_and_store(pooled.sum, p.out.dtype, out, right && first < p.dim);
+  return right;
+}
+
+// A block is (runs, teams). With several teams, each is one warp. With kGuesses a block has one
+// row, and an entry one chunk.
+template <int kCount, bool kAllF32, bool kGuesses>
+__global__ void __launch_bounds__(kThreads, kAllF32 && !kGuesses ? 2 : 1)
     make_entries(const __grid_constant__ CompressParams p, const Faults faults,
                  const int rows_each) {
   __shared__ Pooled<kCount> of_teams[kMaxTeams][kWarp];
-  if (blockIdx.y * blockDim.x * kCount >= p.dim) return prefetch_terms(p, blockIdx.x);
   const int first = (blockIdx.y * blockDim.x + threadIdx.x) * kCount;
+  if (kGuesses && make_guessed_entry<kCount, kAllF32>(p, blockIdx.x, first)) return;
   const int64_t first_row = int64_t{blockIdx.x} * rows_each;
   const int rows = smaller<int64_t>(rows_each, p.tokens - first_row);
   const int team = threadIdx.y;
@@ -172,12 +277,18 @@ __global__ void __launch_bounds__(kThreads, kAllF32 ? 2 : 1)
     Pooled<kCount> pooled;
 #pragma unroll 1
     for (int term = team * kChunk; term < p.terms(); term += blockDim.y * kChunk) {
-      const Pooled<kCount> chunk =
-          pool_chunk<kCount, kAllF32>(p, first_row + row, closer, term, first, faults);
+      EntryTerm found;
+      if (const int i = term + lane_id(); lane_id() < kChunk && i < p.terms()) {
+        found = p.term(first_row + row, closer, i, faults);
+      }
+      Chunk<kCount, kAllF32> chunk(p, found, first);
+#pragma unroll
+      for (int j = 0; j < kChunk; ++j) chunk.load(j, chunk.locate(j));
+      const Pooled<kCount> of_chunk = chunk.pool();
       if (term == team * kChunk) {
-        pooled = chunk;
+        pooled = of_chunk;
       } else {
-        pooled.merge(chunk);
+        pooled.merge(of_chunk);
       }
     }
     if (blockDim.y > 1) {
@@ -194,15 +305,14 @@ __global__ void __launch_bounds__(kThreads, kAllF32 ? 2 : 1)
 }
 
 // Copies a row's value and gate. Its loads do not wait for make_entries, and its stores do.
-template <typename Unit>
-__device__ __forceinline__ void save_row(const CompressParams& p, int64_t row,
-                                         TokenRowsOf<std::byte> to) {
+// Nor do they wait for target(), which may give nulls.
+template <typename Unit, typename Target>
+__device__ __forceinline__ void save_row(const CompressParams& p, int64_t row, Target target) {
   constexpr int kInFlight = 8;  // Of each tensor.
   const auto units_in = [&](const Rows& rows) {
     return rows ? p.width() * size_of(rows.dtype) / int{sizeof(Unit)} : 0;
   };
   const std::byte* const sources[] = {p.value.row(row), p.gate.row(row)};
-  std::byte* const targets[] = {to.value, to.gate};
   const int counts[] = {units_in(p.value), units_in(p.gate)};
   for (int first = lane_id(); first < max(counts[0], counts[1]); first += kInFlight * kWarp) {
     Unit units[2][kInFlight];
@@ -214,24 +324,33 @@ __device__ __forceinline__ void save_row(const CompressParams& p, int64_t row,
       }
     };
     for_each_unit([&](int tensor, int at, Unit& unit) { unit = load<Unit>(sources[tensor] + at); });
+    const TokenRowsOf<std::byte> to = target();
+    if (to.value == nullptr) return;
+    std::byte* const targets[] = {to.value, to.gate};
     wait_for_inputs();
     for_each_unit([&](int tensor, int at, Unit& unit) { store(targets[tensor] + at, unit); });
   }
 }
 
 // A block is one warp. Its lanes check rows that lie a grid apart, so that a request's last rows,
-// which are the ones to save, go to different warps.
-template <typename Unit>
+// which are the ones to save, go to different warps. With kEveryRow it has just one row, and loads
+// that whether or not it is to be saved.
+template <typename Unit, bool kEveryRow>
 __global__ void __launch_bounds__(kWarp)
     save_tokens(const __grid_constant__ CompressParams p, const Faults faults) {
   release_dependents();
   __threadfence();  // The loads below may not be served from before the inputs were complete.
+  if (kEveryRow) {
+    save_row<Unit>(p, blockIdx.x, [&] { return p.save_target(blockIdx.x, faults); });
+    return wait_for_inputs();
+  }
   const auto row_of = [](int64_t lane) { return lane * gridDim.x + blockIdx.x; };
   const TokenRowsOf<std::byte> own = p.save_target(row_of(lane_id()), faults);
   for (unsigned left = __ballot_sync(kAllLanes, own.value != nullptr); left != 0;
        left &= left - 1) {
     const int lane = __ffs(left) - 1;
-    save_row<Unit>(p, row_of(lane), {from_lane(own.value, lane), from_lane(own.gate, lane)});
+    const TokenRowsOf<std::byte> to = {from_lane(own.value, lane), from_lane(own.gate, lane)};
+    save_row<Unit>(p, row_of(lane), [&] { return to; });
   }
   wait_for_inputs();
 }
@@ -249,13 +368,17 @@ void enqueue_both(const Call& call, const CompressParams& p) {
   const int stretches = ceil_div(warps, warps_each);
   const int64_t spare = small ? 1 : p.tokens * stretches / (kBlocksPerSm * multiprocessors);
   const int rows_each = larger<int64_t>(1, smaller(spare, smaller<int64_t>(p.ratio.value, kWarp)));
-  const dim3 grid(ceil_div(p.tokens, rows_each), stretches + (small && teams == 1 ? 1 : 0));
-  launch<make_entries<kCount, kAllF32>>(call, {grid, dim3(warps_each * kWarp, teams)}, p,
-                                        call.faults, rows_each);
+  const LaunchShape shape = {dim3(ceil_div(p.tokens, rows_each), stretches),
+                             dim3(warps_each * kWarp, teams)};
+  if (small && teams == 1) {
+    launch<make_entries<kCount, kAllF32, true>>(call, shape, p, call.faults, rows_each);
+    return launch<save_tokens<Unit, true>>(call, {shape.grid.x, kWarp}, p, call.faults);
+  }
+  launch<make_entries<kCount, kAllF32, false>>(call, shape, p, call.faults, rows_each);
 
   const int64_t saving = larger(smaller<int64_t>(p.tokens, kSavingWarpsPerSm * multiprocessors),
                                 ceil_div(p.tokens, kWarp));
-  launch<save_tokens<Unit>>(call, {static_cast<unsigned>(saving), kWarp}, p, call.faults);
+  launch<save_tokens<Unit, false>>(call, {static_cast<unsigned>(saving), kWarp}, p, call.faults);
 }
 
 bool suits_runs(const Device& /*device*/, const CompressParams& p) {

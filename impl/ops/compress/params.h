@@ -116,6 +116,11 @@ struct CompressParams {
       if (saved.value == nullptr) return {};
       rows = {saved.value, saved.gate};
     }
+    return term_in(rows, i);
+  }
+
+  // Term `i`, given the rows of its token.
+  IXA_INLINE EntryTerm term_in(TokenRowsOf<const std::byte> rows, int i) const {
     const int second_half = i >= ratio.value ? 1 : 0;
     const auto from_column = [&](const std::byte* start, const Rows& of) {
       return start + second_half * dim * size_of(of.dtype);
