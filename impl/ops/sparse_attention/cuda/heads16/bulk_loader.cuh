@@ -67,7 +67,7 @@ class BulkLoader {
     const uint32_t present = ring_.present[first_ / 32] >> first_ % 32 & kAll;
     const int bytes = 16 * S::Copy::chunks_of(pool.chunks);
     if (elect_one()) {
-      fence_async_proxy();  // The warps' reads of the stage come before these writes.
+      if constexpr (S::kFine) fence_async_proxy();  // The warps may have written to the stage.
       barrier.arrive_expecting(__popc(present) * bytes);
       if (present == kAll) [[likely]] {
 #pragma unroll
@@ -87,6 +87,7 @@ class BulkLoader {
 #pragma unroll 1
       for (int at = 16 * lane_id(); at < bytes; at += 16 * kWarp)
         store16_shared(to + (__ffs(left) - 1) * S::kPitch + at, {});
+      fence_async_proxy();
     }
     __syncwarp();
   }

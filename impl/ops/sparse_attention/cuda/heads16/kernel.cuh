@@ -1,5 +1,5 @@
 // Sparse attention for 16 heads, by a block of four warps. An instance S has a ring of tiles
-// (staging.cuh), a loader that fills it, and products on mma.sync (../mma16) or wgmma (../wgmma16).
+// (staging.cuh), a loader that fills it, and products on mma.sync (../mma16).
 //
 //   for each segment of the block's share:
 //     load Q
@@ -88,8 +88,10 @@ __device__ __forceinline__ void attend_segment(const TiledAttention& task,
     }
   };
   const Entry entry = tiles.fetch(first_entry, tiles.column(0, thread_id()));
-  products.load_query(query_rows);
+  // The loads of Q hold up the slots and the copies. Only a Q that must be converted goes first.
+  if constexpr (S::kQuantised) products.load_query(query_rows);
   start_window(entry);
+  if constexpr (!S::kQuantised) products.load_query(query_rows);
   // Inside the loop, this would leave Q in the registers of its loads, to be moved for every mma.
   products.prepare_query();
   while (true) {

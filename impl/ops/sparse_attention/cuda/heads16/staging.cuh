@@ -37,9 +37,9 @@ __device__ __forceinline__ const std::byte* row_at(const TiledPool& pool, uint32
   return pool.data + uint64_t{place} * 16;
 }
 
-// A ring of kStageCount tiles of kTileKeys rows. kFormats is empty for floats of kType.
-template <DType kType, FormatSet kFormats, int kTileKeys, int kStageCount, int kWindowKeys>
-struct StagedTiles {
+// A row of a tile. kFormats is empty for floats of kType.
+template <DType kType, FormatSet kFormats>
+struct StagedRow {
   static constexpr FormatSet kSet = kFormats;
   static constexpr bool kQuantised = kFormats.bits != 0;
   // The others of the set agree with it on where things lie.
@@ -54,28 +54,33 @@ struct StagedTiles {
   static constexpr bool kCodedTail = kFamily.coded_tail > 0;
   static constexpr bool kHasTail = kCodedTail || kFamily.plain_tail > 0;
   static constexpr bool kSumsTail = kTailDim < kValueDims;
+  // An odd number of 16-byte chunks keeps ldmatrix clear of bank conflicts.
+  static constexpr int kPitch = (kQuantised ? kFormats.most_staged_bytes() : 2 * kTileDims) | 16;
 
+  using Copy = RowCopy<kQuantised ? kFormats.fewest_chunks() : kValueDims / 8,
+                       kQuantised ? kFormats.most_chunks() : kTileDims / 8, kQuantised>;
+};
+
+// A ring of kStageCount tiles of kTileKeys rows.
+template <DType kType, FormatSet kFormats, int kTileKeys, int kStageCount, int kWindowKeys>
+struct StagedTiles : StagedRow<kType, kFormats> {
   static constexpr int kStages = kStageCount;
   static constexpr int kKeys = kTileKeys;
   static constexpr int kRuns = kKeys / 16;
-  // An odd number of 16-byte chunks keeps ldmatrix clear of bank conflicts.
-  static constexpr int kPitch = (kQuantised ? kFormats.most_staged_bytes() : 2 * kTileDims) | 16;
   // Slots are read this many at a time, into shared memory. A load from global memory inside the
   // loop would return only after the copies before it, and so leave just one tile in flight.
   static constexpr int kWindow = kWindowKeys;
 
   using Mask = std::conditional_t<kKeys == 16, uint16_t,
                                   std::conditional_t<kKeys == 32, uint32_t, uint64_t>>;
-  using Copy = RowCopy<kQuantised ? kFormats.fewest_chunks() : kValueDims / 8,
-                       kQuantised ? kFormats.most_chunks() : kTileDims / 8, kQuantised>;
 
   struct Ring {
+    alignas(128) std::byte tiles[kStages][kKeys * StagedTiles::kPitch];
     union {
-      alignas(128) std::byte tiles[kStages][kKeys * kPitch];
+      alignas(16) uint32_t places[kWindow];  // Of the rows, in chunks from their cache's first.
       RowEstimates estimates;
     };
-    alignas(16) uint32_t places[kWindow];  // Of the rows, in chunks from their cache's first.
-    uint16_t in_page[kFine ? kWindow : 4];
+    uint16_t in_page[StagedTiles::kFine ? kWindow : 4];
     alignas(8) uint32_t present[kWindow / 32];
     Share share;
     uint64_t barriers[kStages];  // For the loader.

@@ -25,7 +25,7 @@ struct alignas(16) TileLabel {
 };
 
 template <int kFormatIndex>
-struct Shape : StagedTiles<DType::kF16, FormatSet{1U << kFormatIndex}, kKeys, kStages, kKeys> {
+struct Shape : StagedRow<DType::kF16, FormatSet{1U << kFormatIndex}> {
   static constexpr int kCodedPanels = Shape::kTailDim / kPanelDims;
   static constexpr int kGroups = Shape::kFirst.groups();
   static constexpr int kGroupPanels = kCodedPanels / kGroups;
