@@ -30,6 +30,12 @@ TIER_TEST(NormRope, EveryKernelGivesTheSameBytes) {
       if (make.one_in(2)) c.gamma = {};
       const Outcome tuned = check(device, c, {.kernel = "norm_rope/warps"});
       c.input = misaligned(c.input);
+      require_same_outcome(c, run(device, c, {.kernel = "norm_rope/warps"}), tuned);
+      NormRope staged = c;
+      staged.out = Tensor(c.out.type, c.out.shape, {}, 1);
+      require_same_bytes("out", run(device, staged, {.kernel = "norm_rope/warps"})[staged.out],
+                         tuned[c.out]);
+      c.cos_sin = misaligned(c.cos_sin);
       require_same_outcome(c, run(device, c, {.kernel = "norm_rope/general"}), tuned);
     }
   }

@@ -1,5 +1,6 @@
 // kv_store and kv_load in every cache format.
 #include <algorithm>
+#include <cstring>
 
 #include "cases/kv_store.h"
 #include "suite.h"
@@ -101,6 +102,38 @@ void check_every_format(Device& device, const char* tuned, const char* general) 
         device,
         Kind(make, {.tokens = 2, .latent_dim = IXA_MAX_HEAD_DIM - 64, .cache_format = format}));
   }
+}
+
+// Aligned floats, beside a cache that starts at each kind of offset.
+template <typename Kind>
+void check_caches_off_alignment(Device& device, const char* kernel) {
+  Maker make;
+  const auto check_offsets = [&](const KvStoreShape& shape) {
+    Kind c(make, shape);
+    for (const int64_t lead : {0, 1, 2, 4}) {
+      Tensor moved(c.cache.type, c.cache.shape, {}, lead);
+      std::memcpy(moved.at(), c.cache.at(), moved.count() * size_of(moved.type));
+      c.cache = moved;
+      expect_right(device, c, {.kernel = kernel});
+    }
+  };
+  for (const ixa_cache_format format : kCacheFormats) {
+    check_offsets({.tokens = 9,
+                   .latent_dim = 256,
+                   .type = make.float_type(),
+                   .cache_rank = 3,
+                   .cache_format = format,
+                   .page_size = 16});
+  }
+  for (const Type type : kFloatTypes) check_offsets({.tokens = 9, .cache_type = type});
+}
+
+TIER_TEST(KvStore, CachesOffAlignment) {
+  check_caches_off_alignment<KvStore>(device, "kv_store/runs");
+}
+
+TIER_TEST(KvLoad, CachesOffAlignment) {
+  check_caches_off_alignment<KvLoad>(device, "kv_load/runs");
 }
 
 TIER_TEST(KvStore, EveryFormat) {

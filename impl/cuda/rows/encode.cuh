@@ -63,27 +63,30 @@ struct Encoder {
     return choose_scale(format, largest, rounding);
   }
 
+  // In words, since the compiler would keep bytes in a register each where the two ways meet.
   template <int kCount>
-  __device__ __forceinline__ Packed<uint8_t, kCount> fp8_codes(const float (&x)[kCount],
-                                                               float scale) const {
+  __device__ __forceinline__ auto fp8_codes(const float (&x)[kCount], float scale) const {
+    constexpr int kInWord = smaller(kCount, 4);
+    Packed<Unsigned<kInWord>, kCount / kInWord> words = {};
     const float inverse = 1 / scale;
 #if __CUDA_ARCH__ >= 890
     if constexpr (kCount > 1) {
       if (fp8_instruction) {
-        Packed<uint16_t, kCount / 2> pairs;
 #pragma unroll
         for (int i = 0; i < kCount; i += 2) {
-          pairs.item[i / 2] = __nv_cvt_float2_to_fp8x2({x[i] * inverse, x[i + 1] * inverse},
-                                                       __NV_SATFINITE, __NV_E4M3);
+          const uint32_t pair = __nv_cvt_float2_to_fp8x2({x[i] * inverse, x[i + 1] * inverse},
+                                                         __NV_SATFINITE, __NV_E4M3);
+          words.item[i / kInWord] |= pair << i % kInWord * 8;
         }
-        return bits_as<Packed<uint8_t, kCount>>(pairs);
+        return words;
       }
     }
 #endif
-    Packed<uint8_t, kCount> codes;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) codes.item[i] = to_fp8(__fmul_rn(x[i], inverse));
-    return codes;
+    for (int i = 0; i < kCount; ++i) {
+      words.item[i / kInWord] |= uint32_t{to_fp8(__fmul_rn(x[i], inverse))} << i % kInWord * 8;
+    }
+    return words;
   }
 
   // The low four bits of the result are to_fp4(unscaled(x)), in a third of its instructions.
@@ -118,12 +121,13 @@ struct Encoder {
     return bytes;
   }
 
-  template <typename Team, int kBytes>
-  __device__ __forceinline__ static void store_bytes(std::byte* to, Packed<uint8_t, kBytes> bytes,
-                                                     int count) {
+  template <typename Team, typename Codes>
+  __device__ __forceinline__ static void store_bytes(std::byte* to, Codes codes, int count) {
     if constexpr (Team::kAligned) {
-      if (count > 0) store(to, bytes);
+      if (count > 0) store(to, codes);
     } else {
+      constexpr int kBytes = sizeof codes;
+      const auto bytes = bits_as<Packed<uint8_t, kBytes>>(codes);
 #pragma unroll
       for (int i = 0; i < kBytes; ++i) {
         if (i < count) store(to + i, bytes.item[i]);

@@ -1,17 +1,23 @@
 // Runs of adjacent numbers that one thread loads, converts and stores as vectors.
 #pragma once
 
+#include <type_traits>
+
 #include "impl/formats/format.h"
 
 namespace ixa::cuda {
 
-// The alignment that a run of any length needs, unless it is a single number.
+// The alignment at which a run of any length moves as vectors.
 inline constexpr int kRunAlignment = 16;
 
-template <typename T, int kCount>
-struct alignas(smaller<size_t>(kRunAlignment, sizeof(T) * kCount)) Packed {
+template <typename T, int kCount, int kAlignment = kRunAlignment>
+struct alignas(smaller<size_t>(kAlignment, sizeof(T) * kCount)) Packed {
   T item[kCount];
 };
+
+template <int kBytes>
+using Unsigned =
+    std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
 
 // The log2 of a format's group, for a shift to give a number's group. It is rounded up, since a
 // group that is no power of two is the whole row.
@@ -23,13 +29,15 @@ __device__ __forceinline__ int group_shift(const Format& format) {
 template <int kCount>
 class RawRun {
  public:
+  // Floats are always aligned to their own size.
+  template <int kAlignment = kRunAlignment>
   __device__ __forceinline__ void load(const std::byte* from, DType dtype) {
     if (dtype == DType::kF32) {
-      load_words<kCount>(from);
+      load_words<kCount, larger(kAlignment, 4)>(from);
     } else if constexpr (kCount == 1) {
       words_[0] = ixa::load<uint16_t>(from);
     } else {
-      load_words<kCount / 2>(from);
+      load_words<kCount / 2, larger(kAlignment, 2)>(from);
     }
   }
 
@@ -47,11 +55,17 @@ class RawRun {
   }
 
   // For a run of codes, which its owner converts.
-  template <int kWords>
+  template <int kWords, int kAlignment = kRunAlignment>
   __device__ __forceinline__ void load_words(const std::byte* from) {
-    const auto loaded = ixa::load<Packed<uint32_t, kWords>>(from);
+    constexpr int kUnit = smaller(kAlignment, 4);
+    constexpr int kUnits = kWords * 4 / kUnit;
+    const auto loaded = ixa::load<Packed<Unsigned<kUnit>, kUnits, kAlignment>>(from);
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words_[i] = loaded.item[i];
+    for (int i = 0; i < kUnits; ++i) {
+      const int byte = i * kUnit;
+      const uint32_t bits = uint32_t{loaded.item[i]} << byte % 4 * 8;
+      words_[byte / 4] = byte % 4 == 0 ? bits : words_[byte / 4] | bits;
+    }
   }
   __device__ __forceinline__ uint32_t word(int i) const { return words_[i]; }
 
@@ -91,6 +105,17 @@ __device__ __forceinline__ void round_and_store(float (&x)[kCount], DType dtype,
       round_pairs(__floats2half2_rn, from_f16);
     }
     if (stores) store(to, pairs);
+  }
+}
+
+// Copies `bytes` out of shared memory, kUnit at a time. This is thread `member` of `members`.
+// Adjacent threads write adjacent units, so whole sectors reach L2 however small the unit is.
+template <int kUnit>
+__device__ __forceinline__ void copy_units(std::byte* to, const std::byte* from, int bytes,
+                                           int member, int members) {
+#pragma unroll 4
+  for (int at = member * kUnit; at < bytes; at += members * kUnit) {
+    store(to + at, load<Unsigned<kUnit>>(from + at));
   }
 }
 

@@ -49,12 +49,57 @@ __device__ __forceinline__ KvStoreParams known(KvStoreParams p) {
   return p;
 }
 
-// With a kScale, the call takes bf16 to fp8 codes with such scales. A lane moves its run as one
-// piece if it is aligned, and else a number at a time.
-template <bool kAligned, Scale kScale>
+// How a thread moves its run.
+enum class Access {
+  kVectors,
+  kStaged,  // It loads vectors, and the cache is off alignment.
+  kNumbers,
+};
+
+// With Access::kStaged, a row is made in shared memory, where each of its parts is aligned.
+struct Staging {
+  int code_bytes;
+  int scale_bytes;
+  int scales_offset;
+  int bytes;
+  bool has_words;  // Whether the cache's codes and plain numbers are aligned to 4 bytes.
+
+  static Staging of(const OutKvCache& cache) {
+    const Format& format = cache.format;
+    const int scales_offset = round_up(format.code_bytes() + 2 * format.plain_dims, kRunAlignment);
+    return {format.code_bytes(), format.scale_bytes(), scales_offset,
+            scales_offset + round_up(format.scale_bytes(), kRunAlignment),
+            cache.aligned(4) && (format.plain_dims == 0 || format.plain_offset() % 4 == 0)};
+  }
+
+  __device__ __forceinline__ OutStoredRow row() const {
+    extern __shared__ __align__(kRunAlignment) std::byte staged_rows[];
+    std::byte* own = staged_rows + threadIdx.y * bytes;
+    return {own, own + scales_offset};
+  }
+
+  // Called by the threads that have a run.
+  __device__ __forceinline__ void copy_to(OutStoredRow to, const Format& format,
+                                          int plain_offset) const {
+    const int threads = format.dims() / kRun;
+    const auto copy = [&](std::byte* part, const std::byte* from, int count) {
+      has_words ? copy_units<4>(part, from, count, threadIdx.x, threads)
+                : copy_units<1>(part, from, count, threadIdx.x, threads);
+    };
+    copy(to.data, row().data, code_bytes);
+    copy(to.data + plain_offset, row().data + code_bytes, 2 * format.plain_dims);
+    copy_units<1>(to.scales, row().scales, scale_bytes, threadIdx.x, threads);
+  }
+};
+
+// With a kScale, the call takes bf16 to fp8 codes with such scales.
+template <Access kAccess, Scale kScale>
 __global__ void store_rows(const __grid_constant__ KvStoreParams given, const Faults faults,
-                           const int plain_offset, const bool fp8_instruction) {
+                           const int plain_offset, const bool fp8_instruction,
+                           const Staging staging) {
   const KvStoreParams p = known<kScale>(given);
+  constexpr bool kAligned = kAccess != Access::kNumbers;
+  constexpr bool kStaged = kAccess == Access::kStaged;
   constexpr int kPiece = kAligned ? kRun : 1;
   constexpr int kPieces = kRun / kPiece;
   const uint32_t token = blockIdx.x * kTokensInBlock + threadIdx.y;
@@ -78,7 +123,10 @@ __global__ void store_rows(const __grid_constant__ KvStoreParams given, const Fa
   for (int i = 0; i < kPieces; ++i) {
     if (i < count) raw[i].load(i == 0 ? source : p.floats.at(token, first + i), p.floats.dtype());
   }
-  const OutStoredRow row = p.target(token, slot.value(), faults);
+  OutStoredRow target = p.target(token, slot.value(), faults);
+  // fp32 scales are never in planes, and this is the shorter way to them.
+  if (kScale == Scale::kF32) target.scales = target.data + format.coded_dims;
+  const OutStoredRow row = kStaged ? staging.row() : target;
 
   float pieces[kPieces][kPiece];
   float x[kRun];
@@ -89,47 +137,56 @@ __global__ void store_rows(const __grid_constant__ KvStoreParams given, const Fa
   const int coded = format.coded_dims - first;
   if (format.quantised()) {
     const Encoder encoder = {format, p.scale_format, fp8_instruction};
-    encoder.store_run<GroupTeam<kAligned>>(x, first, row.data != nullptr ? coded : 0, row);
+    encoder.store_run<GroupTeam<kAligned>>(x, first, target.data != nullptr ? coded : 0, row);
   }
-  if (row.data == nullptr) return;
+  if (!kStaged && target.data == nullptr) return;
+  std::byte* plain = row.data + (kStaged ? staging.code_bytes : plain_offset);
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     if (i >= count) break;
     if (!format.quantised()) {
       round_and_store(pieces[i], format.dtype(), row.data + (first + i) * size_of(format.dtype()));
     } else if (i >= coded) {
-      store_plain(pieces[i], row.data + plain_offset + 2 * (i - coded));
+      store_plain(pieces[i], plain + 2 * (i - coded));
     }
+  }
+  if constexpr (kStaged) {
+    __syncthreads();
+    if (target.data != nullptr) staging.copy_to(target, format, plain_offset);
   }
 }
 
 bool suits_runs(const Device& /*device*/, const KvStoreParams& p) {
-  const Format& format = p.cache.format;
-  return p.floats.has_aligned_runs(kRun, kRunAlignment) && p.cache.aligned(kRunAlignment) &&
-         (format.plain_dims == 0 || format.plain_offset() % kRunAlignment == 0);
+  return p.floats.has_aligned_runs(kRun, kRunAlignment);
 }
 
-template <bool kAligned, Scale kScale = Scale::kNone>
+template <Access kAccess, Scale kScale = Scale::kNone>
 void enqueue_call(const Call& call, const KvStoreParams& p) {
+  const Staging staging = kAccess == Access::kStaged ? Staging::of(p.cache) : Staging{};
   const LaunchShape shape = {
       static_cast<unsigned>(ceil_div(p.tokens, kTokensInBlock)),
-      dim3(round_up(ceil_div(p.floats.dims(), kRun), kTeamSize), kTokensInBlock)};
-  launch<store_rows<kAligned, kScale>>(call, shape, p, call.faults, p.cache.format.plain_offset(),
-                                       call.device.has_fp8_conversion());
+      dim3(round_up(ceil_div(p.floats.dims(), kRun), kTeamSize), kTokensInBlock),
+      kTokensInBlock * staging.bytes};
+  launch<store_rows<kAccess, kScale>>(call, shape, p, call.faults, p.cache.format.plain_offset(),
+                                      call.device.has_fp8_conversion(), staging);
 }
 
 void enqueue_runs(const Call& call, const KvStoreParams& p) {
   const Format& format = p.cache.format;
-  if (p.floats.dtype() == DType::kBF16 && format.code == Code::kFp8) {
-    if (format.scale == Scale::kF32) return enqueue_call<true, Scale::kF32>(call, p);
-    if (format.scale == Scale::kE8m0) return enqueue_call<true, Scale::kE8m0>(call, p);
+  if (!p.cache.aligned(kRunAlignment) ||
+      (format.plain_dims > 0 && format.plain_offset() % kRunAlignment != 0)) {
+    return enqueue_call<Access::kStaged>(call, p);
   }
-  enqueue_call<true>(call, p);
+  if (p.floats.dtype() == DType::kBF16 && format.code == Code::kFp8) {
+    if (format.scale == Scale::kF32) return enqueue_call<Access::kVectors, Scale::kF32>(call, p);
+    if (format.scale == Scale::kE8m0) return enqueue_call<Access::kVectors, Scale::kE8m0>(call, p);
+  }
+  enqueue_call<Access::kVectors>(call, p);
 }
 
 constexpr Kernel<KvStoreParams> kKernels[] = {
     {"runs", enqueue_runs, suits_runs},
-    {"general", enqueue_call<false>},
+    {"general", enqueue_call<Access::kNumbers>},
 };
 
 }  // namespace

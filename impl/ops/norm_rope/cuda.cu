@@ -15,6 +15,13 @@ bool has_query_formats(const NormRopeParams& p) {
          rotation.interleaved && rotation.cos_sin.dtype == DType::kF32;
 }
 
+// What a kernel knows of a call.
+enum class Heads {
+  kAny,
+  kQueries,       // has_query_formats(), in heads of whole stretches.
+  kOffAlignment,  // The input or the output is not aligned for runs.
+};
+
 // The call, with what the kernel knows of it compiled in.
 template <int kRuns, bool kQueries>
 __device__ __forceinline__ NormRopeParams known(NormRopeParams p) {
@@ -29,12 +36,28 @@ __device__ __forceinline__ NormRopeParams known(NormRopeParams p) {
   return p;
 }
 
+// Stores the first `count` numbers of a team's adjacent runs at any alignment.
+template <typename Team>
+__device__ __forceinline__ void store_staged(float (&x)[Team::kCount], DType dtype, std::byte* to,
+                                             int count) {
+  __shared__ Packed<float, Team::kCount> runs[Team::kMaxThreads];
+  auto* staged = reinterpret_cast<std::byte*>(&runs[threadIdx.y * Team::size()]);
+  __syncwarp();
+  round_and_store(x, dtype, staged + Team::member() * Team::kCount * size_of(dtype));
+  __syncwarp();
+  const int bytes = min(count, Team::size() * Team::kCount) * size_of(dtype);
+  dtype == DType::kF32 ? copy_units<4>(to, staged, bytes, Team::member(), Team::size())
+                       : copy_units<2>(to, staged, bytes, Team::member(), Team::size());
+}
+
 // A thread holds one run in each of kRuns stretches of the head, so a team's accesses are adjacent.
 // Its run 0 lies in the stretch that RoPE turns. The XOR that arranges this keeps the tree of sums.
-template <typename Team, int kRuns, bool kQueries>
+template <typename Team, int kRuns, Heads kHeads>
 __global__ void __launch_bounds__(Team::kMaxThreads)
     turn_heads(const __grid_constant__ NormRopeParams given, const Faults faults) {
   constexpr int kCount = Team::kCount;
+  constexpr bool kQueries = kHeads == Heads::kQueries;
+  constexpr int kAlignment = kHeads == Heads::kOffAlignment ? 1 : kRunAlignment;
   const NormRopeParams p = known<kRuns, kQueries>(given);
   // Teams past the end repeat the last head, to keep their warp together.
   const uint32_t number = Team::number(blockIdx.x);
@@ -63,7 +86,8 @@ __global__ void __launch_bounds__(Team::kMaxThreads)
   SideRun<Team> gamma_runs[kRuns];
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
-    if (held(run)) raw[run].load(source + first(run) * size_of(p.input.dtype), p.input.dtype);
+    const std::byte* from = source + first(run) * size_of(p.input.dtype);
+    if (held(run)) raw[run].template load<kAlignment>(from, p.input.dtype);
   }
   if (p.norm.gamma) {
 #pragma unroll
@@ -100,31 +124,46 @@ __global__ void __launch_bounds__(Team::kMaxThreads)
   for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
     for (float& value : x[run]) value = admitted ? value : 0;
+    if constexpr (kHeads == Heads::kOffAlignment) {
+      if (!p.out.aligned(kRunAlignment)) {
+        const int start = (run ^ turned_stretch) * kStretch;
+        store_staged<Team>(x[run], p.out.dtype, out + start * size_of(p.out.dtype), p.dim - start);
+        continue;
+      }
+    }
     round_and_store(x[run], p.out.dtype, out + first(run) * size_of(p.out.dtype), held(run));
   }
 }
 
-template <typename Team, int kRuns, bool kQueries = false>
+template <typename Team, int kRuns, Heads kHeads = Heads::kAny>
 void enqueue_teams(const Call& call, const NormRopeParams& p) {
   const int64_t heads = p.rows * p.heads;
   const int teams = Team::teams_in_block(call.device, heads, p.dim);
   const LaunchShape shape = {static_cast<unsigned>(ceil_div(heads, teams)),
                              Team::block_threads(teams, p.dim)};
-  launch<turn_heads<Team, kRuns, kQueries>>(call, shape, p, call.faults);
+  launch<turn_heads<Team, kRuns, kHeads>>(call, shape, p, call.faults);
 }
 
 bool suits_warps(const Device& /*device*/, const NormRopeParams& p) {
-  return p.input.aligned(kRunAlignment) && p.out.aligned(kRunAlignment) && loads_as_runs(p.norm) &&
-         rotates_as_runs(p.rotation, p.dim);
+  return loads_as_runs(p.norm) && rotates_as_runs(p.rotation, p.dim);
+}
+
+template <Heads kHeads>
+void enqueue_by_size(const Call& call, const NormRopeParams& p) {
+  static_assert(4 * kStretch == kMaxHeadDim);
+  if (p.dim <= kStretch) return enqueue_teams<LaneTeam, 1, kHeads>(call, p);
+  if (p.dim <= 2 * kStretch) return enqueue_teams<WarpTeam, 2, kHeads>(call, p);
+  enqueue_teams<WarpTeam, 4, kHeads>(call, p);
 }
 
 void enqueue_warps(const Call& call, const NormRopeParams& p) {
-  static_assert(4 * kStretch == kMaxHeadDim);
-  if (p.dim <= kStretch) return enqueue_teams<LaneTeam, 1>(call, p);
-  if (p.dim > 2 * kStretch) return enqueue_teams<WarpTeam, 4>(call, p);
-  if (p.dim == 2 * kStretch && has_query_formats(p))
-    return enqueue_teams<WarpTeam, 2, true>(call, p);
-  enqueue_teams<WarpTeam, 2>(call, p);
+  if (!p.input.aligned(kRunAlignment) || !p.out.aligned(kRunAlignment)) {
+    return enqueue_by_size<Heads::kOffAlignment>(call, p);
+  }
+  if (p.dim == 2 * kStretch && has_query_formats(p)) {
+    return enqueue_teams<WarpTeam, 2, Heads::kQueries>(call, p);
+  }
+  enqueue_by_size<Heads::kAny>(call, p);
 }
 
 constexpr Kernel<NormRopeParams> kKernels[] = {
