@@ -120,6 +120,23 @@ TIER_TEST(IndexScores, AnyHeadsDimsAndPages) {
   }
 }
 
+// In small pages, a key's codes and scales start at every kind of offset. With few heads, several
+// rows share each product.
+TIER_TEST(IndexScores, ShortMxKeysInSmallPages) {
+  Maker make;
+  for (const ixa_index_format format : {IXA_INDEX_FORMAT_MXFP4, IXA_INDEX_FORMAT_MXFP8}) {
+    for (const int64_t dim : {32, 64, 96, 160}) {
+      const Scoring scoring(make, {.contexts = {device.sized(70, 150, 500), 33},
+                                   .rows_each = {device.sized(9, 9, 21), 1},
+                                   .heads = make.pick({4, 16}),
+                                   .dim = dim,
+                                   .page_size = make.pick({1, 3}),
+                                   .format = format});
+      expect_right(device, IndexScores(make, scoring));
+    }
+  }
+}
+
 TIER_TEST(IndexScores, FullPrecisionKeepsSmallProductsBesideLargeOnes) {
   Scoring scoring;
   scoring.query = reals(kFp8, {1, 1, 128}, {1});

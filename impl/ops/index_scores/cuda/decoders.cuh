@@ -172,10 +172,19 @@ struct Mxfp4AsE5m2 {
   template <int kSets>
   static __device__ __forceinline__ RowFactor load(Fragments<kOperand, kSets>& to, Panels slab,
                                                    uint32_t own_scales, bool) {
+    return decode<false>(to, slab, own_scales);
+  }
+
+ protected:
+  // With kHalf, two lanes share each of the first two groups, and the later steps are zeros.
+  template <bool kHalf, int kSets>
+  static __device__ __forceinline__ RowFactor decode(Fragments<kOperand, kSets>& to, Panels slab,
+                                                     uint32_t own_scales) {
+    if constexpr (kHalf) to = {};
     uint32_t own_raises = 0;
     const RowFactor factor =
         fit(own_scales, slab, row_of_lane(lane_id()) % (16 * kSets), own_raises);
-    const uint32_t own_byte = 0x1111 * (lane_id() % 4);
+    const uint32_t own_byte = 0x1111 * (lane_id() % 4 / (kHalf ? 2 : 1));
 #pragma unroll
     for (int nth = 0; nth < 2 * kSets; ++nth) {
       const uint32_t raises = __shfl_sync(kAllLanes, own_raises, nth, 4);
@@ -183,14 +192,22 @@ struct Mxfp4AsE5m2 {
       // The magnitudes of codes 0 to 3 and 4 to 7, from 2^-14 for 0.5.
       const uint32_t low = 0x0a080400 + (raise << 8);
       const uint32_t high = 0x12100e0c + raise;
-      for_each_group_word<kCode>(slab, nth, [&](int i, uint32_t codes) {
+      const auto take = [&](int i, uint32_t codes) {
         const uint32_t magnitudes = codes & 0x77777777;
         const uint32_t even = codes << 4;
         to.word(nth, 2 * i) =
             permute(low, high, magnitudes) | (permute(even, codes, 0x5140) & 0x80808080);
         to.word(nth, 2 * i + 1) =
             permute(low, high, magnitudes >> 16) | (permute(even, codes, 0x7362) & 0x80808080);
-      });
+      };
+      if constexpr (kHalf) {
+        const uint2 codes = load8_shared(
+            slab.address + (lane_id() / 4 + 8 * nth) * line_bytes(kCode) + lane_id() % 4 * 8);
+        take(0, codes.x);
+        take(1, codes.y);
+      } else {
+        for_each_group_word<kCode>(slab, nth, take);
+      }
     }
     return factor;
   }
@@ -239,6 +256,15 @@ struct Mxfp4AsE5m2 {
       factor.is_lost |= scale != 0xff && !is_zero;
     }
     return factor;
+  }
+};
+
+// The same for rows of at most half a slab, in half the steps.
+struct HalfMxfp4AsE5m2 : Mxfp4AsE5m2 {
+  template <int kSets>
+  static __device__ __forceinline__ RowFactor load(Fragments<kOperand, kSets>& to, Panels slab,
+                                                   uint32_t own_scales, bool) {
+    return decode<true>(to, slab, own_scales);
   }
 };
 

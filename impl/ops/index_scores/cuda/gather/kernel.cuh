@@ -59,7 +59,11 @@ __device__ __forceinline__ bool score_tile(const IndexScoresParams& p, const Lay
   typename Products::template Keys<Decoder> operand;
   RowFactor factor;
   const auto decode = [&](int slab, bool is_last_use) {
-    const uint32_t scales = keys.scales(slab);
+    uint32_t scales = keys.scales(slab);
+    if constexpr (std::is_base_of_v<Mxfp4AsE5m2, Decoder>) {
+      // Scales of 0 for the padding would lie far below the others, which is the slow case.
+      scales = __byte_perm(scales, 0, layout.pages.scale_selector);
+    }
     const bool is_mx = p.key_format.scale == Scale::kE8m0;
     factor = Products::template load<Decoder>(operand, keys.panels(slab),
                                               is_mx ? scales : kUnitScales, layout);

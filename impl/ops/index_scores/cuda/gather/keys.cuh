@@ -2,7 +2,7 @@
 // and at any alignment, so warps never wait for each other's keys.
 #pragma once
 
-#include "impl/cuda/ptx/copy.cuh"
+#include "impl/cuda/tiles/realign.cuh"
 #include "impl/ops/index_scores/cuda/gather/plan.cuh"
 #include "impl/ops/index_scores/cuda/schedule.cuh"
 
@@ -14,6 +14,13 @@ __device__ __forceinline__ uint32_t load_bytes(const std::byte* from, int count)
 #pragma unroll
   for (int i = 0; i < 4; ++i) word |= i < count ? uint32_t{load<uint8_t>(from + i)} << 8 * i : 0;
   return word;
+}
+
+// Starts copying up to `count` bytes of an aligned word, followed by zeros.
+__device__ __forceinline__ void copy_word_start(uint32_t to, const std::byte* from, int count) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(min(max(count, 0), 4))
+               : "memory");
 }
 
 // Calls copy(to, from, bytes left in the row) for each kUnit bytes of each panel. As many adjacent
@@ -40,11 +47,56 @@ __device__ __forceinline__ void for_each_unit(Panels to, int panels, const std::
   }
 }
 
+template <int kLine>
+__device__ __forceinline__ uint32_t chunk_address(Panels panels, int row, unsigned chunk) {
+  constexpr int kLineChunks = kLine / kChunkBytes;
+  return panels.address + chunk / kLineChunks * panels.stride +
+         panel_offset<kLine>(row, chunk % kLineChunks);
+}
+
+// The two steps of copy_rows() at any alignment; see realign.cuh. Lane r restores row r, which
+// spreads adjacent lanes over the banks.
+template <int kLine>
+__device__ __forceinline__ RowHead start_misaligned_rows(Panels to, int panels,
+                                                         const std::byte* own_row, int bytes) {
+  constexpr int kLineChunks = kLine / kChunkBytes;
+  const int row = lane_id();
+  const auto* source = reinterpret_cast<const std::byte*>(
+      __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row), row % 8 * 4 + row / 8));
+  if constexpr (kLine < kPanelLine) {
+    // Rows this short gain nothing from being shared among lanes.
+    const RowBody body = RowBody::of(source, bytes);
+#pragma unroll 1
+    for (int first = 0; first < panels * kLineChunks; first += kLineChunks) {
+#pragma unroll
+      for (int i = 0; i < kLineChunks; ++i) {
+        body.copy_chunk(chunk_address<kLine>(to, row, first) + i * kChunkBytes,
+                        (first + i) * kChunkBytes);
+      }
+    }
+  } else {
+    for_each_unit<kLine, kChunkBytes, 2>(
+        to, panels, own_row, bytes, [](uint32_t at, const std::byte* from, bool wanted, int left) {
+          RowBody::of(wanted ? from : nullptr, left).copy_chunk(at, 0);
+        });
+  }
+  return {source, bytes};
+}
+
+template <int kLine>
+__device__ __forceinline__ void finish_misaligned_rows(Panels to, const RowHead& head, int bytes) {
+  wait_for_all_copies();
+  head.restore<true>(0, ceil_div(bytes, kChunkBytes),
+                     [&](int i) { return chunk_address<kLine>(to, lane_id(), i); });
+}
+
 // Starts to copy each lane's `own_row` into row_of_lane() of the panels. A null row arrives as
-// zeros, and so does the rest of the last slab.
+// zeros, and so does the rest of the last slab. For a unit of 1 it waits for the rows, unless it
+// can leave finish_misaligned_rows() to the caller, with `head`.
 template <Code kCode>
 __device__ __forceinline__ void copy_rows(Panels to, int slabs, const std::byte* own_row,
-                                          RowShape shape, L2Policy policy) {
+                                          RowShape shape, L2Policy policy,
+                                          RowHead* head = nullptr) {
   constexpr int kLine = line_bytes(kCode);
   const int panels = slabs * slab_panels(kCode);
   if (shape.unit == 16) {
@@ -58,11 +110,9 @@ __device__ __forceinline__ void copy_rows(Panels to, int slabs, const std::byte*
                                  copy4_async(at, from, wanted);
                                });
   } else {
-    for_each_unit<kLine, 4, 4>(to, panels, own_row, shape.bytes,
-                               [](uint32_t at, const std::byte* from, bool wanted, int left) {
-                                 *shared_pointer<uint32_t>(at) =
-                                     load_bytes(from, wanted ? left : 0);
-                               });
+    const RowHead started = start_misaligned_rows<kLine>(to, panels, own_row, shape.bytes);
+    if (head == nullptr) return finish_misaligned_rows<kLine>(to, started, shape.bytes);
+    *head = started;
   }
 }
 
@@ -92,7 +142,9 @@ class KeySource {
 
   // Waits for the oldest stage.
   __device__ __forceinline__ void wait() const {
-    if (layout_.stages == 1) {
+    if (kOneSlab && layout_.key.unit == 1) {
+      finish_misaligned_rows<line_bytes(kCode)>(panels(0), head_, layout_.key.bytes);
+    } else if (layout_.stages == 1) {
       wait_for_copies<0>();
     } else {
       wait_for_copies<1>();
@@ -105,12 +157,13 @@ class KeySource {
     return {stage_address() + slab * kWarp * slab_bytes(kCode), kWarp * line_bytes(kCode)};
   }
   __device__ __forceinline__ KeyState state() const {
-    return static_cast<KeyState>(states_ >> 2 * stage_ & 3);
+    return static_cast<KeyState>(notes_ >> 4 * stage_ & 3);
   }
   // The slab's four e8m0 scales, or the key's one fp32 scale.
   __device__ __forceinline__ uint32_t scales(int slab) const {
     if (p_.key_format.scale == Scale::kNone) return kUnitScales;
-    return *shared_pointer<uint32_t>(scales_address(p_.has_score_scales() ? 0 : slab));
+    const auto* words = shared_pointer<uint32_t>(scales_address(p_.has_score_scales() ? 0 : slab));
+    return __funnelshift_r(words[0], words[kWarp], (notes_ >> 4 * stage_ & 12) * 2);
   }
 
   // Gives up the oldest stage, and starts to copy the next tile into it.
@@ -122,14 +175,16 @@ class KeySource {
     const KeyState state = present       ? KeyState::kPresent
                            : is_negative ? KeyState::kPadding
                                          : KeyState::kPastCache;
-    states_ = (states_ & ~(3 << 2 * stage_)) | static_cast<int>(state) << 2 * stage_;
     const std::byte* codes = pages.codes + page_.x * pages.code_stride +
                              uint64_t{offset_} * static_cast<uint32_t>(layout_.key.bytes);
     const std::byte* scales =
         pages.scales + page_.x * pages.scale_stride + uint64_t{offset_} * pages.scale_bytes;
+    const int lead = pages.scales_follow_codes ? reinterpret_cast<uintptr_t>(scales) % 4 : 0;
+    notes_ = (notes_ & ~(15 << 4 * stage_)) | (static_cast<int>(state) + 4 * lead) << 4 * stage_;
     look_up_page();
-    copy_rows<kCode>(panels(0), slabs(), present ? codes : nullptr, layout_.key, policy());
-    if (present && pages.scale_bytes != 0) copy_scales(scales);
+    if (present && pages.scale_bytes != 0) copy_scales(scales, lead);
+    copy_rows<kCode>(panels(0), slabs(), present ? codes : nullptr, layout_.key, policy(),
+                     kOneSlab ? &head_ : nullptr);
     commit_copies();
     stage_ ^= layout_.stages - 1;
   }
@@ -173,13 +228,17 @@ class KeySource {
     look_up_block();
   }
 
-  __device__ __forceinline__ void copy_scales(const std::byte* scales) const {
+  // They arrive after `lead` other bytes, and before zeros.
+  __device__ __forceinline__ void copy_scales(const std::byte* scales, int lead) const {
     const int bytes = layout_.pages.scale_bytes;
     int i = 0;
 #pragma unroll 1
     do {
       if (layout_.pages.scales_are_words) {
         copy4_async(scales_address(i / 4), scales + i);
+      } else if (layout_.pages.scales_follow_codes) {
+        if (i == 0) copy_word_start(scales_address(0), scales - lead, bytes + lead);
+        copy_word_start(scales_address(i / 4 + 1), scales - lead + i + 4, bytes + lead - i - 4);
       } else {
         *shared_pointer<uint32_t>(scales_address(i / 4)) = load_bytes(scales + i, bytes - i);
       }
@@ -190,9 +249,10 @@ class KeySource {
   const Layout& layout_;
   const Task& task_;
   uint32_t stages_;
-  int stage_ = 0;   // The oldest.
-  int states_ = 0;  // Two bits for each stage.
-  int end_;         // No column from here on is the task's.
+  int stage_ = 0;  // The oldest.
+  int notes_ = 0;  // For each stage, two bits of KeyState and two of the scales' lead.
+  int end_;        // No column from here on is the task's.
+  RowHead head_;   // Of keys whose unit is 1, which have one stage.
   // Of the lane's key in the next tile to be copied.
   uint2 page_ = {};  // The low and the high word.
   uint32_t offset_ = 0;

@@ -11,6 +11,8 @@ constexpr int kL1Bytes = 64 << 10;
 constexpr int kCheapSlabBytes = 32 << 10;
 // A row's sum and store cost as much as this many of its columns.
 constexpr int kLeastRowColumns = 32;
+// Finding, copying and decoding a tile takes as long as this many parts do on tensor cores.
+constexpr int kCopyParts = 3;
 constexpr int kSectionCostBytes = kWarp * sizeof(uint32_t);
 
 KeyPages pages_of(const IndexScoresParams& p) {
@@ -27,6 +29,8 @@ KeyPages pages_of(const IndexScoresParams& p) {
   }
   pages.scale_bytes = p.key_format.scale_bytes();
   pages.scales_are_words = all_aligned(4, pages.scales, pages.scale_stride, pages.scale_bytes);
+  pages.scales_follow_codes = cache && cache.code_bytes >= 4;
+  pages.scale_selector = 0x3210 & ((1U << 4 * smaller(pages.scale_bytes, 4U)) - 1);
   return pages;
 }
 
@@ -38,7 +42,7 @@ void describe_rows(const IndexScoresParams& p, Layout& layout) {
   layout.block_size = Reciprocal::of(p.candidates.block_size.value);
   layout.slabs = ceil_div(p.dim, kSlabDims);
   layout.row_octets = ceil_div(p.heads, kOctet);
-  layout.stage_bytes = layout.slabs * kWarp * (slab_bytes(p.key_format.code) + 4);
+  layout.stage_bytes = kWarp * (layout.slabs * (slab_bytes(p.key_format.code) + 4) + 4);
   layout.floor = floor_of(p);
   layout.rectifier = p.relu ? 1 : 0;
 }
@@ -64,7 +68,8 @@ Layout Layout::of(const Device& device, const IndexScoresParams& p, Code operand
   const bool rows_are_alone = p.cache && !p.spans.requests;
   const int wanted_rows = rows_are_alone ? 1 : smaller<int64_t>(p.rows, kWarp);
   const int needed = query_bytes(smaller(wanted_rows, ceil_div(4 * kPartColumns, row_columns)));
-  layout.stages = one_stage < kBytesInFlight && 2 * one_stage + needed <= room ? 2 : 1;
+  layout.stages =
+      layout.key.unit > 1 && one_stage < kBytesInFlight && 2 * one_stage + needed <= room ? 2 : 1;
   const int spared = layout.key.unit < 16 && room > 2 * kL1Bytes ? kL1Bytes : 0;
   const int parts = (room - spared - layout.stages * one_stage) / (kPartColumns * column_bytes);
   const int fitting = larger(1, parts * kPartColumns / row_columns);
@@ -72,6 +77,7 @@ Layout Layout::of(const Device& device, const IndexScoresParams& p, Code operand
   layout.most_rows = smaller(wanted_rows, static_cast<int>(std::bit_floor<unsigned>(fitting)));
   layout.cheap_rows =
       larger(1, kCheapSlabBytes / slab_bytes(operand) / larger(row_columns, kLeastRowColumns));
+  layout.copy_cost = operand == Code::kF32 ? 0 : kCopyParts;
 
   const int columns = round_up(layout.most_rows * row_columns, kPartColumns);
   layout.panel_bytes = columns * kPanelLine;

@@ -49,14 +49,17 @@ struct KeyPages {
   int64_t scale_stride = 0;
   uint32_t count = 0;
   Reciprocal size = {};
-  uint32_t scale_bytes = 0;       // Of a key.
-  bool scales_are_words = false;  // They are whole and aligned words.
+  uint32_t scale_bytes = 0;          // Of a key.
+  bool scales_are_words = false;     // They are whole and aligned words.
+  bool scales_follow_codes = false;  // So the word that holds their first byte lies in the page.
+  uint32_t scale_selector =
+      0;  // For __byte_perm: repeats a slab's first scale where it has no other.
 };
 
 // It is also the Tiling of a Schedule.
 struct Layout {
   static constexpr int kTileKeys = kTileWarps * kWarp;
-  static constexpr int kSetupCost = 4;
+  static constexpr int kSetupCost = 16;  // Costs are in parts.
   static constexpr bool kServesCandidates = true;
 
   RowShape query = {};
@@ -68,9 +71,10 @@ struct Layout {
   int row_octets = 0;
   int most_rows = 0;   // Of a group. It is 0 when not even one row fits.
   int cheap_rows = 0;  // So many rows take no longer to multiply than their keys take to read.
+  int copy_cost = 0;   // Of a tile, whatever its rows.
   int warpgroups = 0;
   int stages = 0;       // 1 or 2.
-  int stage_bytes = 0;  // The panels of 32 keys, then a word of scales for each key and slab.
+  int stage_bytes = 0;  // The panels of 32 keys, then slabs + 1 words of scales for each.
   int panel_bytes = 0;  // Of the queries.
   int weights_offset = 0;
   int stages_offset = 0;
@@ -81,7 +85,9 @@ struct Layout {
 
   IXA_INLINE int group_rows() const { return most_rows; }
   IXA_INLINE int threads() const { return warpgroups * kTileKeys; }
-  IXA_INLINE uint32_t tile_cost(uint32_t rows) const { return ceil_div(rows, cheap_rows); }
+  IXA_INLINE uint32_t tile_cost(uint32_t rows) const {
+    return copy_cost + ceil_div(rows * row_octets, kPartOctets);
+  }
 
   // `operand` is the code that queries are multiplied in. Whether a row fits does not depend on the
   // batch.

@@ -17,9 +17,11 @@ struct WgmmaProducts : KeysInRegisters {
                                                   Panels queries, int /*columns*/,
                                                   bool accumulate) {
     const SharedOperand first = SharedOperand::at(queries.address);
+    constexpr int kSteps =
+        Keys<Decoder>::kSteps / (std::is_base_of_v<HalfMxfp4AsE5m2, Decoder> ? 2 : 1);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < keys.kSteps; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
       const SharedOperand columns = first + (step / 4 * queries.stride + step % 4 * 32);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -46,7 +48,10 @@ template <typename Body>
 auto with_decoder(const IndexScoresParams& p, Body body) {
   if (!p.full_precision) {
     const bool is_one_slab = p.dim <= kSlabDims;
-    if (p.key_format.code == Code::kFp4 && is_one_slab) return body(OneSlab<Mxfp4AsE5m2>{});
+    if (p.key_format.code == Code::kFp4 && is_one_slab) {
+      return 2 * p.dim <= kSlabDims ? body(OneSlab<HalfMxfp4AsE5m2>{})
+                                    : body(OneSlab<Mxfp4AsE5m2>{});
+    }
     if (p.query.dtype == DType::kFp8 && !p.is_mx()) {
       return is_one_slab ? body(OneSlab<Plain<Code::kFp8>>{}) : body(Plain<Code::kFp8>{});
     }
