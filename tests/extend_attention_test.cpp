@@ -55,7 +55,7 @@ ExtendShape of_head_size(const Device& device, const Ints& size, Type type) {
 TIER_TEST(ExtendAttention, HeadsThatArePadded) {
   Maker make;
   const Ints sizes[] = {{8, 8},     {80, 80},   {96, 96},   {104, 72},  {136, 128}, {192, 192},
-                        {232, 256}, {320, 264}, {512, 512}, {576, 576}, {64, 1024}};
+                        {232, 256}, {320, 256}, {320, 264}, {512, 512}, {576, 576}, {64, 1024}};
   for (const Ints& size : sizes) {
     for (const Type type : {make.pick({kBf16, kF16}), kF32}) {
       expect_right(device, ExtendAttention(make, of_head_size(device, size, type)),
@@ -68,13 +68,36 @@ TIER_TEST(ExtendAttention, HeadsThatArePadded) {
 
 TIER_TEST(ExtendAttention, RowsOffAlignment) {
   Maker make(1, Layout::kMisaligned);
-  const Ints sizes[] = {{21, 7}, {128, 128}, {192, 100}, {255, 250}, {576, 515}};
+  const Ints sizes[] = {{3, 8},     {21, 7},    {64, 64},   {128, 128}, {190, 120},
+                        {192, 100}, {255, 256}, {320, 256}, {576, 512}, {576, 515}};
   for (const Ints& size : sizes) {
     for (const uint32_t options : {0U, kSelected | kWindow}) {
       ExtendShape shape = of_head_size(device, size, make.pick({kBf16, kF16}));
       shape.options = options;
       shape.window = 500;
-      expect_right(device, ExtendAttention(make, shape), {.kernel = "extend_attention/mma"});
+      ExtendAttention c(make, shape);
+      expect_right(device, c, {.kernel = "extend_attention/mma"});
+      if (shape.value_dim % 8 != 0) continue;
+      c.out = Tensor(shape.type, c.out.shape);
+      expect_right(device, c, with_usual_kernel(device, shape.type));
+    }
+  }
+  expect_right(device, ExtendAttention(make, of_head_size(device, {160, 136}, kF32)),
+               {.kernel = "extend_attention/general"});
+}
+
+// With room in the workspace they are copied into alignment, and without it the loaders shift them.
+TEST_ON(kCuda, ExtendAttention, NewTokensOffAlignmentGiveTheSameBytes) {
+  Maker make;
+  for (const Ints& size : {Ints{72, 72}, {320, 256}, {64, 600}}) {
+    ExtendAttention c(make, {{0, 0}, {device.sized(70, 0, 205), 3}, 4, 2, size[0], size[1]});
+    const Outcome aligned = check(device, c);
+    for (Tensor* tensor : {&c.key, &c.value, &c.query}) {
+      const Tensor moved(tensor->type, tensor->shape, {}, make.between(1, 7));
+      moved.assign(tensor->reals());
+      *tensor = moved;
+      require_same_outcome(c, run(device, c), aligned);
+      require_same_outcome(c, run(device, c, {.workspace = Options::kMinimum}), aligned);
     }
   }
 }
@@ -234,6 +257,23 @@ TEST_ON(kCpu, ExtendAttention, BatchInvarianceAcrossChunks) {
   }
 }
 
+// Every key shares a large part with the query, so that the logits are near 30 but differ little.
+// The values all have one sign, so that errors in their sums do not cancel.
+TIER_TEST(ExtendAttention, Fp32IsAccurateAtLargeLogits) {
+  Maker make;
+  for (const int64_t dim : {64, 576}) {
+    ExtendAttention c(make, {{0}, {device.sized(40, 150, 300)}, 2, 1, dim, 64, kF32});
+    c.scale = 30.0 / static_cast<double>(dim);
+    const double deviation = std::sqrt(static_cast<double>(dim)) / 60;
+    for (const Tensor& tensor : {c.query, c.key, c.value}) {
+      Reals numbers(tensor.count());
+      for (double& number : numbers) number = 1 + deviation * make.normal();
+      tensor.assign(numbers);
+    }
+    expect_right(device, c);
+  }
+}
+
 // Zero queries and a scale of 1, where position j of each request has the value values(j, KV head).
 // Visits the general path in fp32, and tuned ones in fp16 and bf16. Only bf16 reaches AMX tiles,
 // and for a few rows only with batch_invariant.
@@ -341,6 +381,14 @@ TEST_ON(kCuda, ExtendAttention, NanValueChangesOnlyTheRowsThatSeeIt) {
                          before.slice(0, 0, kSpoilt));
     });
   }
+}
+
+TEST_ON(kCuda, ExtendAttention, NanValueOffAlignmentStaysOutOfEarlierRows) {
+  Maker make(1, Layout::kMisaligned);
+  ExtendAttention c(make, {.prefixes = {70}, .extends = {150}});
+  c.out = Tensor(kBf16, c.out.shape);
+  c.value[140].slice(1, 0, 1).poison();
+  expect_right(device, c, with_usual_kernel(device, kBf16));
 }
 
 TIER_TEST(ExtendAttention, OneRequestsNanDoesNotReachTheNext) {

@@ -5,18 +5,18 @@
 #pragma once
 
 #include "impl/cuda/collectives/warp.cuh"
-#include "impl/cuda/ptx/copy.cuh"
+#include "impl/cuda/tiles/realign.cuh"
 
 namespace ixa::cuda {
 
 inline constexpr int kPanelColumns = 64;
 inline constexpr int kPanelRowBytes = 128;
-inline constexpr int kChunkBytes = 16;  // What one lane copies of a panel's row.
 
 // Read anew at each call, so that nothing derived from it holds a register through the main loop.
 __device__ __forceinline__ int fresh_lane_id() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarp);
   return lane;
 }
 
@@ -28,39 +28,6 @@ __device__ __forceinline__ int warp_uniform(int value) {
 __device__ __forceinline__ const std::byte* row_of_lane(const std::byte* source, int lane) {
   return reinterpret_cast<const std::byte*>(
       __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(source), lane));
-}
-
-// Fills kCount rows of a tile's panels from rows of any size and alignment, which pass through
-// registers, two numbers to a lane. Lane r holds the address of row first_row + r, or null for
-// zeros. It is not inlined, since its size would push the kernels' main loops out of the caches.
-template <int kCount, int kPanels>
-__device__ __noinline__ void gather_numbers(uint32_t tile, int panel_bytes, int first_row,
-                                            const std::byte* source, int bytes) {
-  constexpr int kPanelRows = kCount * kPanels;
-  // As many as the callers' accumulators leave registers for.
-  constexpr int kInFlight = kPanelRows <= 32 ? kPanelRows : kPanelRows % 16 == 0 ? 16 : 12;
-  static_assert(kPanelRows % kInFlight == 0);
-  const int lane = lane_id();
-#pragma unroll 1
-  for (unsigned first = 0; first < kPanelRows; first += kInFlight) {
-    uint32_t low[kInFlight];
-    uint32_t high[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const std::byte* row = row_of_lane(source, (first + i) % kCount);
-      const int at = (first + i) / kCount * kPanelRowBytes + 4 * lane;
-      const int left = row != nullptr ? bytes - at : 0;
-      const auto* pair = reinterpret_cast<const uint16_t*>(row + at);
-      low[i] = left > 0 ? __ldca(pair) : 0;
-      high[i] = left > 2 ? __ldca(pair + 1) : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const uint32_t chunk = swizzled(first_row + (first + i) % kCount, lane / 4);
-      store4_shared(tile + (first + i) / kCount * panel_bytes + chunk + lane % 4 * 4,
-                    low[i] | high[i] << 16);
-    }
-  }
 }
 
 template <int kRowCount, int kColumnCount>
@@ -84,14 +51,15 @@ struct PanelTile {
     });
   }
 
-  // The same for rows that lie `stride` apart, the tile's row 0 at `source`.
+  // The same for rows that lie `stride` apart, the tile's row 0 being `skipped` rows after
+  // `source`.
   template <int kCount>
   __device__ __forceinline__ static void copy_strided(uint32_t tile, int first_row,
-                                                      const std::byte* source, int64_t stride,
-                                                      int bytes) {
+                                                      const std::byte* source, unsigned skipped,
+                                                      int64_t stride, int bytes) {
     const int lane = fresh_lane_id();
     const int offset = lane % 8 * kChunkBytes;
-    source += (first_row + lane / 8) * stride + offset;
+    source += (skipped + first_row + lane / 8) * stride + offset;
     for_own_rows<kCount>(tile, first_row, [&](int, uint32_t to) {
       copy_chunks(to, source, true, bytes - offset);
       source += 4 * stride;
@@ -104,10 +72,51 @@ struct PanelTile {
                                                     const std::byte* source, int bytes,
                                                     bool aligned, Policy... policy) {
     if (aligned) return gather<kCount>(tile, first_row, source, bytes, policy...);
-    gather_numbers<kCount, kPanels>(tile, kPanelBytes, first_row, source, bytes);
+    gather_misaligned<kCount>(tile, first_row, source, min(bytes, kPanels * kPanelRowBytes));
+  }
+
+  // The two steps for rows of any size and alignment that fit the tile; see realign.cuh. Lane r
+  // holds the address of row first_row + r % kCount, and then its head.
+  template <int kCount>
+  __device__ __forceinline__ static void start_misaligned(uint32_t tile, int first_row,
+                                                          const std::byte* source, int bytes) {
+    const int offset = fresh_lane_id() % 8 * kChunkBytes;
+    const RowBody own = RowBody::of(source, bytes);
+    for_own_rows<kCount>(tile, first_row, [&](int r, uint32_t to) {
+      const RowBody body = {row_of_lane(own.data, r) + offset,
+                            __shfl_sync(kAllLanes, own.bytes, r) - offset};
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        body.copy_chunk(to + panel * kPanelBytes, panel * kPanelRowBytes);
+      }
+    });
+    commit_copies();
+  }
+
+  // kLater groups of copies were committed in between.
+  template <int kCount, int kLater = 0>
+  __device__ __forceinline__ static void finish_misaligned(uint32_t tile, int first_row,
+                                                           const RowHead& head, int bytes) {
+    const unsigned lane = fresh_lane_id();
+    const int chunks = ceil_div(bytes, kChunkBytes);
+    const int share = ceil_div(chunks, kWarp / kCount);
+    const int first = lane / kCount * share;
+    const uint32_t row = tile + swizzled(first_row + lane % kCount, 0);
+    wait_for_copies<kLater>();
+    head.restore(first, min(first + share, chunks),
+                 [&](unsigned i) { return (row ^ i % 8 * kChunkBytes) + i / 8 * kPanelBytes; });
   }
 
  private:
+  // It is not inlined, since its size would push the kernels' main loops out of the caches.
+  template <int kCount>
+  __device__ __noinline__ static void gather_misaligned(uint32_t tile, int first_row,
+                                                        const std::byte* source, int bytes) {
+    source = row_of_lane(source, lane_id() % kCount);
+    start_misaligned<kCount>(tile, first_row, source, bytes);
+    finish_misaligned<kCount>(tile, first_row, {source, bytes}, bytes);
+  }
+
   // Calls visit(r, address) with this lane's chunk of the first panel, for its rows r among the
   // kCount from `first_row`.
   template <int kCount, typename Visit>

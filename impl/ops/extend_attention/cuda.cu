@@ -1,6 +1,9 @@
 // extend_attention: plan, attend, finish. One kernel serves both prefill and decode, so the choice
 // never depends on the batch.
+#include <utility>
+
 #include "impl/ops/extend_attention/cuda/kernels.cuh"
+#include "impl/ops/extend_attention/cuda/staging.cuh"
 
 namespace ixa::cuda::extend_attention {
 namespace {
@@ -12,7 +15,7 @@ bool suits_mma(const Device& device, const ExtendAttentionParams& p) {
 }
 
 bool suits_wgmma(const Device& device, const ExtendAttentionParams& p) {
-  return device.has_wgmma() && suits_mma(device, p) && has_aligned_rows(p);
+  return device.has_wgmma() && suits_mma(device, p) && has_aligned_out(p);
 }
 
 // The same call, for at most `count` of the values' columns from `first`.
@@ -25,9 +28,20 @@ ExtendAttentionParams columns_of(ExtendAttentionParams p, int first, int count) 
   return p;
 }
 
+// A short prompt takes shorter tiles, which reach more multiprocessors.
+ExtendKernel spread(ExtendKernel kernel, const ExtendAttentionParams& p) {
+  for (Tiling& tiling = kernel.tiling; tiling.rows > kThinRows; tiling.rows -= kThinRows) {
+    if (!fits_one_wave(p, {tiling.rows - kThinRows, tiling.keys, tiling.blocks})) break;
+  }
+  return kernel;
+}
+
 template <auto kDescribe>
-void plan_and_attend(const Call& call, const ExtendAttentionParams& p) {
-  const ExtendKernel kernel = kDescribe(call.device, p);
+void plan_and_attend(const Call& given_call, const ExtendAttentionParams& given) {
+  Call call = given_call;
+  ExtendAttentionParams p = given;
+  const ExtendKernel kernel = spread(kDescribe(call.device, p), p);
+  Staging staging = Staging::redirect(p, call.workspace, plan_bytes(p, kernel.tiling).preferred);
   Call attention = call;
   if (p.needs_bit_mask()) attention.faults = {};
   const int rows = pass_rows(call, p, kernel.tiling);
@@ -35,7 +49,8 @@ void plan_and_attend(const Call& call, const ExtendAttentionParams& p) {
   for (int first = 0; first == 0 || first < p.tokens; first += rows) {
     for (int column = 0; column < p.value_dim; column += kernel.columns) {
       const ExtendAttentionParams piece = columns_of(p, column, kernel.columns);
-      const Plan plan = make_plan(call, piece, kernel.tiling, {first, first + rows});
+      const Plan plan =
+          make_plan(call, piece, kernel.tiling, {first, first + rows}, std::exchange(staging, {}));
       kernel.enqueue(attention, piece, plan);
       finish_plan(call, piece, plan);
     }
@@ -62,6 +77,8 @@ WorkspaceSize workspace_size(const Device& device, const ExtendAttentionParams& 
     const WorkspaceSize size = kernel ? plan_bytes(p, kernel.tiling) : WorkspaceSize{};
     most = {larger(most.minimum, size.minimum), larger(most.preferred, size.preferred)};
   }
+  // The bit mask may take all that a workspace is allowed.
+  if (!p.needs_bit_mask()) most.preferred += Staging::preferred_bytes(p);
   return most;
 }
 

@@ -64,6 +64,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
                   const __grid_constant__ Plan plan) {
   // This kernel usually has nothing to do, so the next one should be ready to start as it ends.
   release_dependents();
+  touch_parameters(p, plan);
   wait_for_inputs();
   const PlanTotals totals = *plan.totals;
   const int64_t first = int64_t{blockIdx.x} * kWarps + warp_id();

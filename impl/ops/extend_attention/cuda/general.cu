@@ -1,4 +1,5 @@
 // extend_attention for any size, alignment and dtype.
+#include "impl/cuda/attention/general/attend.cuh"
 #include "impl/cuda/runtime/launch.cuh"
 #include "impl/ops/extend_attention/cuda/kernels.cuh"
 
@@ -8,7 +9,7 @@ namespace {
 using general::Short;
 using general::Tall;
 
-// An item as a Problem of attention/general.cuh.
+// An item as a Problem of the general kernel.
 struct ExtendProblem {
   static constexpr bool kMayBeQuantised = false;
 
@@ -43,17 +44,29 @@ struct ExtendProblem {
   __device__ bool sees_all(int first_key) const {
     return item.even.covers(first_key, general::kKeys);
   }
-  __device__ bool visible(int r, int key) const {
-    return sees(p, plan, item.request, item.b, item.row(plan, r).token, key);
+  __device__ uint32_t visible(int r, int key, uint32_t bits) const {
+    const int token = item.row(plan, r).token;
+    if (!plan.mask && !p.tree_mask) {
+      const Interval seen = keys_seen(p, item.request, token, token);
+      const auto before = [&](int end) { return (1U << (min(max(end, key), key + 8) - key)) - 1; };
+      return bits & before(seen.end) & ~before(seen.begin);
+    }
+#pragma unroll 1
+    for (uint32_t left = bits; left != 0; left &= left - 1) {
+      const int i = __ffs(static_cast<int>(left)) - 1;
+      if (!sees(p, plan, item.request, item.b, token, key + i)) bits ^= 1U << i;
+    }
+    return bits;
   }
-  __device__ float logit(float product) const {
-    const float scaled = product * p.scale;
-    return __fmul_rn(p.logit_cap > 0 ? p.logit_cap * tanhf(scaled / p.logit_cap) : scaled, kLog2E);
+  __device__ bool has_cap() const { return p.logit_cap > 0; }
+  __device__ float cap(float product) const {
+    return p.logit_cap * tanhf(product * p.scale / p.logit_cap);
   }
-  __device__ RowResult finish(int r, float max, float sum) const {
+  __device__ float logit_factor() const { return has_cap() ? kLog2E : p.scale * kLog2E; }
+  __device__ RowResult finish(int r, float max, float sum, bool leads) const {
     const auto [row, head] = result_place(p, plan, item, r);
     return finish_row(item.splits > 1 ? plan.partials.outputs : plan.outputs, row, head, max, sum,
-                      lane_id() == 0);
+                      leads);
   }
 };
 
@@ -62,9 +75,11 @@ __global__ void __launch_bounds__(general::kThreads, Block::kResident)
     extend_general(const __grid_constant__ ExtendAttentionParams p,
                    const __grid_constant__ Plan plan, const Faults faults) {
   __shared__ Item item;
+  touch_parameters(p, plan);
   wait_for_inputs();
   release_dependents();
-  for (int64_t index = blockIdx.x; index < plan.totals->items; index = claim_item_together(plan)) {
+  for (int64_t index = blockIdx.x; __any_sync(kAllLanes, index < plan.totals->items);
+       index = claim_item_together(plan)) {
     if (warp_id() == 0) publish_item(p, plan, index, item);
     __syncthreads();
     general::attend<Block>(ExtendProblem{p, plan, faults, item});
@@ -92,7 +107,9 @@ std::array<ExtendKernel, 2> general_extend_kernels(const Device& device) {
 
 ExtendKernel general_extend_kernel(const Device& device, const ExtendAttentionParams& p) {
   const bool many_rows = p.tokens * (p.heads / p.kv_heads) > p.requests * Short::kRows;
-  return many_rows ? kernel_of<Tall>(device) : kernel_of<Short>(device);
+  const ExtendKernel short_kernel = kernel_of<Short>(device);
+  return many_rows && !fits_one_wave(p, short_kernel.tiling) ? kernel_of<Tall>(device)
+                                                             : short_kernel;
 }
 
 }  // namespace ixa::cuda::extend_attention

@@ -54,10 +54,28 @@ __device__ __forceinline__ void weigh(LazySoftmax (&softmax)[S::kSlabs],
   for (LazySoftmax& one : softmax) asm volatile("" : "+f"(one.sum[0]), "+f"(one.sum[1]));
 }
 
+// The plain and unmasked tiles that a plain one follows, which are most of a prefill's. The tensor
+// cores idle while a tile's copies are started, so these tiles skip every other question.
+struct alignas(16) QuickTiles {
+  const std::byte* next_keys;  // Where tile 1 would lie among the new tokens.
+  const std::byte* values;     // Where tile 0 would.
+  Interval tiles;
+
+  __device__ __forceinline__ static QuickTiles of(const ExtendAttentionParams& p, const Plan& plan,
+                                                  const Item& item) {
+    const int64_t row = item.request.first_row + item.first_tile_key;
+    return {p.key.row(row + plan.tiling.keys, item.kv_head),
+            p.value.row(row, item.kv_head),
+            {max(item.plain.begin, item.unmasked.begin),
+             min(min(item.plain.end, item.key_tiles) - 1, item.unmasked.end)}};
+  }
+};
+
 // Kept in shared memory, to leave the registers to the sums.
 template <int kKeys>
 struct Bookkeeping {
   Item item;
+  QuickTiles quick;
   KeyNotes notes[2];
   int2 slots[kKeys];  // The token table's entries for the next tile of keys.
 };
@@ -118,15 +136,24 @@ __device__ __forceinline__ bool attend(const ExtendAttentionParams& p, const Pla
       }
     };
     if (kHasRoom) fetch_words();
+    const QuickTiles quick = books.quick;
+    const bool is_quick = quick.tiles.holds(tile);
     wait_for_all_copies();
     __syncthreads();
-    if (bounds.plain.holds(tile)) {
-      loader.template copy_plain<Values>(values, p.value, first_key, p.value_dim);
+    if (is_quick) [[likely]] {
+      const unsigned offset = tile * S::kKeys;
+      loader.template copy_rows<Values>(values, quick.values, offset, p.value, p.value_dim);
+      commit_copies();
+      loader.template copy_rows<Keys>(keys(stage ^ 1), quick.next_keys, offset, p.key, p.dim);
     } else {
-      loader.template copy<Values>(values, p.value_cache, p.value, first_key, place, p.value_dim);
+      if (bounds.plain.holds(tile)) {
+        loader.template copy_plain<Values>(values, p.value, first_key, p.value_dim);
+      } else {
+        loader.template copy<Values>(values, p.value_cache, p.value, first_key, place, p.value_dim);
+      }
+      commit_copies();
+      copy_keys(stage ^ 1, next, next == tile + 1);
     }
-    commit_copies();
-    copy_keys(stage ^ 1, next, next == tile + 1);
     commit_copies();
 
     panels::Weights<S> weights;
@@ -134,9 +161,10 @@ __device__ __forceinline__ bool attend(const ExtendAttentionParams& p, const Pla
       float products[S::kSlabs][S::kKeys / 2];
       panels::multiply_keys<kType, S>(queries + first_row * kPanelRowBytes, keys(stage), products);
       const KeyNotes& notes = books.notes[stage];
-      const bool masked = bounds.plain.holds(tile)
-                              ? !bounds.unmasked.holds(tile)
-                              : __any_sync(kAllLanes, (notes.flags() & KeyNotes::kMasked) != 0);
+      const bool masked =
+          !is_quick && (bounds.plain.holds(tile)
+                            ? !bounds.unmasked.holds(tile)
+                            : __any_sync(kAllLanes, (notes.flags() & KeyNotes::kMasked) != 0));
       if (rule.reshapes || masked) {
         if (!kHasRoom) fetch_words();
 #pragma unroll
@@ -161,7 +189,7 @@ __device__ __forceinline__ bool attend(const ExtendAttentionParams& p, const Pla
     }
 
     wait_for_copies<1>();
-    if (bounds.careful && !item.even.covers(first_key, S::kKeys))
+    if (!is_quick && bounds.careful && !item.even.covers(first_key, S::kKeys))
       loader.template scrub<kType, Values>(plan, values);
     __syncthreads();
     if (has_rows) {
@@ -184,17 +212,22 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     extend_mma(const __grid_constant__ ExtendAttentionParams p, const __grid_constant__ Plan plan,
                const LogitRule rule, const Faults faults) {
   __shared__ Bookkeeping<S::kKeys> books;
+  touch_parameters(p, plan);
   wait_for_inputs();
   release_dependents();
   for (int64_t index = blockIdx.x; index < plan.totals->items; index = claim_item_together(plan)) {
     if (warp_id() == 0) publish_item(p, plan, index, books.item);
+    if (threadIdx.x == 0) books.quick = QuickTiles::of(p, plan, books.item);
     __syncthreads();
     for (;;) {
       const bool thin = S::kSlabs > 1 && __all_sync(kAllLanes, books.item.rows <= S::Thin::kRows);
       const bool finite = thin ? attend<kType, typename S::Thin>(p, plan, rule, faults, books)
                                : attend<kType, S>(p, plan, rule, faults, books);
       if (__syncthreads_or(!finite && !books.item.careful) == 0) break;
-      if (threadIdx.x == 0) books.item.make_careful();
+      if (threadIdx.x == 0) {
+        books.item.make_careful();
+        books.quick.tiles = {0, 0};
+      }
       __syncthreads();
     }
   }

@@ -1,11 +1,13 @@
 // Makes the plan: checks each request, chooses its splits and numbers its items.
 #include "impl/cuda/runtime/launch.cuh"
 #include "impl/ops/extend_attention/cuda/plan.cuh"
+#include "impl/ops/extend_attention/cuda/staging.cuh"
 
 namespace ixa::cuda::extend_attention {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kMostThreads = 256;
+constexpr int kChunk = 16;  // Bytes of a row that move at once.
 
 // A split's length trades balance against the cost of starting an item and merging it.
 constexpr int kLeastSplitKeys = 128;
@@ -26,9 +28,11 @@ constexpr int64_t kLeastMaskRows = 128;
 constexpr int64_t kLeastMaskBytes = int64_t{4} << 20;
 
 // Sums over the requests in order, kThreads of them a round.
-template <typename T>
+template <typename T, int kThreads>
 class RunningSum {
  public:
+  __device__ explicit RunningSum(int64_t /*requests*/) {}
+
   // Returns the sum of everything before this thread's value.
   __device__ T add(T value) {
     __shared__ T warp_sums[kThreads / kWarp];
@@ -50,9 +54,33 @@ class RunningSum {
   T total_ = 0;
 };
 
+// One warp has one round, with no barrier, and only as many steps as the requests need.
+template <typename T>
+class RunningSum<T, kWarp> {
+ public:
+  __device__ explicit RunningSum(int64_t requests) : requests_(static_cast<int>(requests)) {}
+
+  __device__ T add(T value) {
+    sum_ = value;
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      if (distance >= requests_) break;
+      const T earlier = __shfl_up_sync(kAllLanes, sum_, distance);
+      if (lane_id() >= distance) sum_ += earlier;
+    }
+    return sum_ - value;
+  }
+  __device__ T total() const { return __shfl_sync(kAllLanes, sum_, requests_ - 1); }
+
+ private:
+  int requests_;
+  T sum_ = 0;
+};
+
 // Of one KV head's rows.
 __device__ int64_t tiles_of(const Plan& plan, const ExtendRequest& request) {
-  return ceil_div(int64_t{plan.tokens_of(request).size()} * plan.group, plan.tiling.rows);
+  const int64_t rows = int64_t{plan.tokens_of(request).size()} * plan.group;
+  return plan.by_tile_rows.quotient(rows + plan.tiling.rows - 1);
 }
 
 // The keys that all of a request's tiles walk, roughly.
@@ -69,32 +97,46 @@ __device__ float work_of(const ExtendAttentionParams& p, const Plan& plan,
 __device__ int splits_of(const ExtendAttentionParams& p, const Plan& plan,
                          const ExtendRequest& request, float share) {
   const bool thin = int64_t{request.rows} * plan.group * kThinness <= plan.tiling.rows;
-  const float balanced = share / (thin ? kSplitsPerBlock * kThinness : kSplitsPerBlock);
+  const float balanced = share * (thin ? 1.0F / kThinness : 1) / kSplitsPerBlock;
   const float length = share < 2 * kCheapSplitKeys ? fmaxf(share, kLeastSplitKeys)
                                                    : fmaxf(balanced, kCheapSplitKeys);
   const int prefix = -keys_seen(p, request, 0, 0).begin;
-  return max(static_cast<int>(static_cast<float>(prefix) / length), 1);
+  // With blocks to spare, what is left over gets a split of its own.
+  if (2 * share <= kLeastSplitKeys) return max(ceil_div(prefix, kLeastSplitKeys), 1);
+  return max(static_cast<int>(__fdividef(static_cast<float>(prefix), length)), 1);
 }
 
-__global__ void __launch_bounds__(kThreads)
-    plan_extend(const ExtendAttentionParams p, const Plan plan, const Faults faults) {
+// The first block's first kThreads plan. Any blocks after it along x make the copy that y numbers.
+template <int kThreads>
+__global__ void __launch_bounds__(kMostThreads)
+    plan_extend(const __grid_constant__ ExtendAttentionParams p, const __grid_constant__ Plan plan,
+                const __grid_constant__ Staging staging, const Faults faults) {
+  touch_parameters(p, plan);
   wait_for_inputs();
   release_dependents();
-  const int64_t rounds_end = round_up(p.requests, kThreads);
+  if (blockIdx.x > 0) {
+    return staging.copies[blockIdx.y].copy_run((blockIdx.x - 1) * kMostThreads + threadIdx.x);
+  }
+  if (blockIdx.y > 0 || warp_id() >= kThreads / kWarp) return;
+  const int64_t rounds_end = kThreads == kWarp ? kWarp : round_up(p.requests, kThreads);
 
   const bool may_split = plan.partials.parts.count > 0;
-  RunningSum<int64_t> packed;
-  RunningSum<float> work;
+  using Sum = RunningSum<int64_t, kThreads>;
+  Sum packed(p.requests);
+  RunningSum<float, kThreads> work(p.requests);
   ExtendRequest request;
-  for (int64_t b = threadIdx.x; b < rounds_end; b += kThreads) {
+  for (int64_t round = 0; round < rounds_end; round += kThreads) {
+    const int64_t b = round + threadIdx.x;
     const int64_t start = packed.add(b < p.requests ? p.packed_rows(b) : 0);
     request = b < p.requests ? p.request(b, start, faults) : ExtendRequest{};
     if (b < p.requests) plan.requests[b].request = request;
     if (may_split) work.add(work_of(p, plan, request));
   }
 
-  RunningSum<int64_t> partials, merged, items, tokens;
-  for (int64_t b = threadIdx.x; b < rounds_end; b += kThreads) {
+  const float share = __fdividef(work.total(), static_cast<float>(plan.tiling.blocks));
+  Sum partials(p.requests), merged(p.requests), items(p.requests), tokens(p.requests);
+  for (int64_t round = 0; round < rounds_end; round += kThreads) {
+    const int64_t b = round + threadIdx.x;
     if (rounds_end > kThreads) {
       request = b < p.requests ? plan.requests[b].request : ExtendRequest{};
     }
@@ -104,7 +146,7 @@ __global__ void __launch_bounds__(kThreads)
     int64_t first_partial = 0;
     int64_t first_merged = 0;
     if (may_split) {
-      splits = splits_of(p, plan, request, work.total() / static_cast<float>(plan.tiling.blocks));
+      splits = splits_of(p, plan, request, share);
       if (heads * splits > plan.partials.parts.count) splits = 1;
       first_partial = partials.add(splits > 1 ? heads * splits : 0);
       if (first_partial + heads * splits > plan.partials.parts.count) splits = 1;
@@ -132,13 +174,29 @@ __global__ void __launch_bounds__(kThreads)
                           0};
     }
   }
-  if (threadIdx.x == 0) *plan.totals = {tokens.total(), items.total(), merged.total(), 0, 0};
+  const PlanTotals totals = {tokens.total(), items.total(), merged.total(), 0, 0};
+  if (threadIdx.x == 0) *plan.totals = totals;
+}
+
+template <int kThreads>
+void launch_plan(const Call& call, const ExtendAttentionParams& p, const Plan& plan,
+                 const Staging& staging) {
+  const LaunchShape shape = {
+      .grid = dim3(1 + ceil_div(staging.most_runs(), kMostThreads), larger(staging.count, 1)),
+      .threads = dim3(staging.count > 0 ? kMostThreads : kThreads),
+      .most_shared = true};
+  launch<plan_extend<kThreads>>(call, shape, p, plan, staging, call.faults);
+}
+
+// A bound on the tiles of query rows.
+int64_t most_tiles(const ExtendAttentionParams& p, const Tiling& tiling) {
+  return p.tokens * p.heads / tiling.rows + p.requests * p.kv_heads;
 }
 
 int64_t most_splits(const ExtendAttentionParams& p, const Tiling& tiling) {
   if (p.batch_invariant || !p.req_to_token) return 1;
   const int64_t by_work = int64_t{tiling.blocks} * kSplitsPerBlock * kThinness;
-  return larger<int64_t>(smaller(p.req_to_token.columns / kLeastSplitKeys, by_work), 1);
+  return larger<int64_t>(smaller(ceil_div(p.req_to_token.columns, kLeastSplitKeys), by_work), 1);
 }
 
 // Rows of partial results. A request that would pass it is not split.
@@ -162,11 +220,14 @@ int64_t bytes_beside_mask_rows(const ExtendAttentionParams& p, const Tiling& til
 
 }  // namespace
 
+bool has_aligned_out(const ExtendAttentionParams& p) {
+  return p.out.aligned(kChunk) && p.value_dim * size_of(p.query.dtype) % kChunk == 0;
+}
+
 bool has_aligned_rows(const ExtendAttentionParams& p) {
-  constexpr int kChunk = 16;
   return p.query.aligned(kChunk) && p.key.aligned(kChunk) && p.value.aligned(kChunk) &&
-         p.key_cache.aligned(kChunk) && p.value_cache.aligned(kChunk) && p.out.aligned(kChunk) &&
-         (p.dim | p.value_dim) * size_of(p.query.dtype) % kChunk == 0;
+         p.key_cache.aligned(kChunk) && p.value_cache.aligned(kChunk) && has_aligned_out(p) &&
+         p.dim * size_of(p.query.dtype) % kChunk == 0;
 }
 
 WorkspaceSize plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling) {
@@ -187,7 +248,7 @@ int pass_rows(const Call& call, const ExtendAttentionParams& p, const Tiling& ti
 }
 
 Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling,
-               Interval pass) {
+               Interval pass, const Staging& staging) {
   Workspace workspace = call.workspace;
   const int group = p.heads / p.kv_heads;
   const Plan plan = {
@@ -195,7 +256,9 @@ Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& t
       group,
       static_cast<uint32_t>(ceil_div(int64_t{1} << 31, group)),
       Reciprocal::of(group),
+      Reciprocal::of(tiling.rows),
       pass,
+
       has_aligned_rows(p),
       has_aligned_rows(p),
       workspace.take<PlanTotals>(1),
@@ -204,15 +267,22 @@ Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& t
                      round_up(p.value_dim, kPartialColumns)),
       {p.out, p.lse, {}, p.sinks},
       p.needs_bit_mask() ? BitMask::take(workspace, pass.size(), most_positions(p)) : BitMask{}};
-  launch<plan_extend>(call, {.grid = 1, .threads = kThreads, .most_shared = true}, p, plan,
-                      call.faults);
+  if (p.requests <= kWarp) {
+    launch_plan<kWarp>(call, p, plan, staging);
+  } else {
+    launch_plan<kMostThreads>(call, p, plan, staging);
+  }
   if (plan.mask) make_bit_mask(call, p, plan);
   return plan;
 }
 
+bool fits_one_wave(const ExtendAttentionParams& p, const Tiling& tiling) {
+  return !p.req_to_token && most_tiles(p, tiling) <= tiling.blocks;
+}
+
 unsigned plan_blocks(const ExtendAttentionParams& p, const Tiling& tiling) {
-  const int64_t tiles = p.tokens * p.heads / tiling.rows + p.requests * p.kv_heads;
-  return capped_blocks(smaller<int64_t>(tiles * most_splits(p, tiling), tiling.blocks));
+  return capped_blocks(
+      smaller<int64_t>(most_tiles(p, tiling) * most_splits(p, tiling), tiling.blocks));
 }
 
 }  // namespace ixa::cuda::extend_attention

@@ -8,12 +8,14 @@
 // fit the workspace.
 #pragma once
 
-#include "impl/cuda/attention/general.cuh"
+#include "impl/cuda/attention/general/problem.cuh"
 #include "impl/cuda/attention/partials.cuh"
 #include "impl/ops/extend_attention/cuda/bit_mask.cuh"
 #include "impl/ops/extend_attention/params.h"
 
 namespace ixa::cuda::extend_attention {
+
+struct Staging;
 
 // What a kernel takes at a time.
 struct Tiling {
@@ -21,6 +23,9 @@ struct Tiling {
   int keys;    // A power of two. Tiles of keys start at positions that are multiples of it.
   int blocks;  // That the GPU runs at once.
 };
+
+// The tensor-core kernels spare the work on an item's absent rows in steps of this many.
+inline constexpr int kThinRows = 64;
 
 // Divides numbers from 0 to 2^50, exactly, with far fewer steps and registers than `/` takes.
 struct Reciprocal {
@@ -71,6 +76,7 @@ struct Plan {
   int group;               // H / Hkv
   uint32_t group_inverse;  // 2^31 / group, rounded up.
   Reciprocal by_group;
+  Reciprocal by_tile_rows;
   Interval pass;
   bool aligned;         // has_aligned_rows()
   bool copies_plainly;  // Whether the kernel can copy runs of the new keys and values as they lie.
@@ -91,6 +97,28 @@ struct Plan {
     return static_cast<int>(request.first_row) + token - pass.begin;
   }
 };
+
+// Brings a kernel's parameters into the constant cache, ahead of wait_for_inputs(). A short call
+// would otherwise meet their misses one after another.
+__device__ __forceinline__ void touch_parameters(const ExtendAttentionParams& p, const Plan& plan) {
+  constexpr int kLineWords = 16;
+  uint32_t bits = 1;
+  const auto touch = [&](const auto& parameter) {
+    constexpr int kWords = sizeof parameter / sizeof(uint32_t);
+#pragma unroll
+    for (int i = 0; i < kWords + kLineWords - 1; i += kLineWords) {
+      bits |= reinterpret_cast<const uint32_t*>(&parameter)[min(i, kWords - 1)];
+    }
+  };
+  touch(p);
+  touch(plan);
+  // A store that never happens keeps the loads, and keeps them before the wait.
+  asm volatile(
+      "{\n.reg .pred never;\nsetp.eq.u32 never, %0, %1;\n@never st.global.u8 [%2], 0;\n}" ::"r"(
+          bits),
+      "r"(blockDim.z - 1), "l"(__cvta_generic_to_global(plan.totals))
+      : "memory");
+}
 
 // What the tokens first..last of a request see between them, if no mask hides anything.
 __device__ __forceinline__ Interval keys_seen(const ExtendAttentionParams& p,
@@ -319,13 +347,17 @@ __device__ __forceinline__ ResultPlace result_place(const ExtendAttentionParams&
 
 // Whether every row is whole, aligned chunks of 16 bytes.
 bool has_aligned_rows(const ExtendAttentionParams& p);
+// The same of `out` alone.
+bool has_aligned_out(const ExtendAttentionParams& p);
 WorkspaceSize plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling);
 // The rows of a pass, given the call's workspace.
 int pass_rows(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling);
-// Lays the plan out in the workspace and enqueues its making.
+// Lays the plan out in the workspace and enqueues its making, and that of the staged copies.
 Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling,
-               Interval pass);
+               Interval pass, const Staging& staging);
 void make_bit_mask(const Call& call, const ExtendAttentionParams& p, const Plan& plan);
+// Whether a call has no cached keys, and so few rows that each tile of them gets a block at once.
+bool fits_one_wave(const ExtendAttentionParams& p, const Tiling& tiling);
 // Blocks for a kernel whose block i starts with item i and claims the rest.
 unsigned plan_blocks(const ExtendAttentionParams& p, const Tiling& tiling);
 // Merges the split rows, and gives scrubbed values back to the rows that see them.

@@ -12,18 +12,33 @@ inline constexpr int kLoadWarps = 4;
 inline constexpr int kNumberBytes = 2;
 
 template <typename QueryTile>
-__device__ __forceinline__ void copy_queries(const ExtendAttentionParams& p, const Plan& plan,
-                                             const Item& item, uint32_t tile, int warp,
-                                             bool aligned) {
-  constexpr int kRun = smaller(QueryTile::kRows / kLoadWarps, 16);
+inline constexpr int kQueryRun = smaller(QueryTile::kRows / kLoadWarps, 16);
+
+// Calls visit(first row, address) for each of the warp's runs of query rows. Lane r has the address
+// of the run's row r % kQueryRun, or null if the item has no such row. No warp multiplies the rows
+// past the item's last multiple of kThinRows.
+template <typename QueryTile, typename Visit>
+__device__ __forceinline__ void for_each_query_run(const ExtendAttentionParams& p, const Plan& plan,
+                                                   const Item& item, int warp, Visit visit) {
+  constexpr int kRun = kQueryRun<QueryTile>;
+  const int end = min(round_up(warp_uniform(item.rows), kThinRows), +QueryTile::kRows);
 #pragma unroll 1
-  for (int first = warp * kRun; first < QueryTile::kRows; first += kLoadWarps * kRun) {
+  for (int first = warp * kRun; first < end; first += kLoadWarps * kRun) {
     const int r = first + lane_id() % kRun;
     const auto [token, head] = item.row(plan, r);
     const std::byte* source = p.query.row(item.request.first_row + token, head);
-    QueryTile::template gather_any<kRun>(tile, first, r < item.rows ? source : nullptr,
-                                         p.dim * kNumberBytes, aligned);
+    visit(first, r < item.rows ? source : nullptr);
   }
+}
+
+template <typename QueryTile>
+__device__ __forceinline__ void copy_queries(const ExtendAttentionParams& p, const Plan& plan,
+                                             const Item& item, uint32_t tile, int warp,
+                                             bool aligned) {
+  for_each_query_run<QueryTile>(p, plan, item, warp, [&](int first, const std::byte* source) {
+    QueryTile::template gather_any<kQueryRun<QueryTile>>(tile, first, source, p.dim * kNumberBytes,
+                                                         aligned);
+  });
 }
 
 // What the loading warps found of a tile's keys.
@@ -93,22 +108,35 @@ struct KeyLoader {
     return place;
   }
 
+  // Copies the rows of `fresh` that start `offset` after `first`.
+  template <typename KeyTile>
+  __device__ __forceinline__ void copy_rows(uint32_t tile, const std::byte* first, unsigned offset,
+                                            const Rows& fresh, int dim) const {
+    KeyTile::template copy_strided<kRun>(tile, warp * kRun, first, offset, fresh.stride[0],
+                                         dim * kNumberBytes);
+  }
+
   // A plain tile needs no locating.
   template <typename KeyTile>
   __device__ __forceinline__ void copy_plain(uint32_t tile, const Rows& fresh, int first_key,
                                              int dim) const {
-    KeyTile::template copy_strided<kRun>(
-        tile, warp * kRun, fresh.row(item.request.first_row + first_key, item.kv_head),
-        fresh.stride[0], dim * kNumberBytes);
+    copy_rows<KeyTile>(tile, fresh.row(0, item.kv_head), item.request.first_row + first_key, fresh,
+                       dim);
+  }
+
+  // Of this lane's located key or value; null if it is absent.
+  __device__ __forceinline__ const std::byte* address(const Rows& cached, const Rows& fresh,
+                                                      int first_key, int place) const {
+    const std::byte* row =
+        own_key(first_key) < 0 ? cached.row(place, item.kv_head) : fresh.row(place, item.kv_head);
+    return place >= 0 ? row : nullptr;
   }
 
   // Copies located keys or values. Absent ones become zeros.
   template <typename KeyTile>
   __device__ __forceinline__ void copy(uint32_t tile, const Rows& cached, const Rows& fresh,
                                        int first_key, int place, int dim) const {
-    const std::byte* source =
-        own_key(first_key) < 0 ? cached.row(place, item.kv_head) : fresh.row(place, item.kv_head);
-    KeyTile::template gather_any<kRun>(tile, warp * kRun, place >= 0 ? source : nullptr,
+    KeyTile::template gather_any<kRun>(tile, warp * kRun, address(cached, fresh, first_key, place),
                                        dim * kNumberBytes, aligned);
   }
 

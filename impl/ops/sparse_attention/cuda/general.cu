@@ -1,5 +1,5 @@
 // sparse_attention for any size, alignment and dtype.
-#include "impl/cuda/attention/general.cuh"
+#include "impl/cuda/attention/general/attend.cuh"
 #include "impl/cuda/runtime/launch.cuh"
 #include "impl/ops/sparse_attention/cuda/even_splits.cuh"
 #include "impl/ops/sparse_attention/cuda/kernels.h"
@@ -16,7 +16,7 @@ struct SplitKeys {
   int end;
 };
 
-// Some heads of one query row against one split of its keys, as a Problem of attention/general.cuh.
+// Some heads of one query row against one split of its keys, as a Problem of the general kernel.
 // The second pool's entries are the keys from second(), which starts a tile.
 template <typename Block>
 struct SparseProblem {
@@ -25,6 +25,7 @@ struct SparseProblem {
   const SparseAttentionParams& p;
   const Faults& faults;
   const EvenSplits& splits;
+  int unit;  // Splits start at multiples of this many keys: a tile, if there are two pools.
   int row;
   int split;
   int kv_head;
@@ -32,13 +33,11 @@ struct SparseProblem {
   int selected = p.pools[0].selected(row, faults);
   SplitKeys share = share_of(second() + p.pools[1].selected(row, faults));
 
-  __device__ int second() const {
-    return round_up(static_cast<unsigned>(selected), general::kKeys);
-  }
+  __device__ int second() const { return (selected + unit - 1) & -unit; }
   __device__ SplitKeys share_of(int keys) const {
-    const int tiles = ceil_div(keys, general::kKeys);
-    return {splits.first_tile(split, tiles) * general::kKeys,
-            min(splits.first_tile(split + 1, tiles) * general::kKeys, keys)};
+    const int units = ceil_div(keys, unit);
+    return {splits.first_tile(split, units) * unit,
+            min(splits.first_tile(split + 1, units) * unit, keys)};
   }
   __device__ int rows() const {
     return min((kv_head + 1) * p.group_heads() - first_head, +Block::kRows);
@@ -52,8 +51,10 @@ struct SparseProblem {
   __device__ int query_dim() const { return p.query_dim; }
   __device__ const Format& format(int key) const { return p.pools[key >= second()].cache.format; }
   __device__ bool sees_all(int) const { return true; }
-  __device__ bool visible(int, int) const { return true; }
-  __device__ float logit(float product) const { return __fmul_rn(product * p.scale, kLog2E); }
+  __device__ uint32_t visible(int, int, uint32_t bits) const { return bits; }
+  __device__ bool has_cap() const { return false; }
+  __device__ float cap(float product) const { return product; }
+  __device__ float logit_factor() const { return p.scale * kLog2E; }
 
   __device__ QueryPieces query(int r) const {
     return {p.query.row(row, first_head + r), p.query_rope.row(row, first_head + r)};
@@ -66,9 +67,8 @@ struct SparseProblem {
     const StoredRow stored = p.key_at(pool, slot, kv_head);
     return {stored.data, p.value_at(pool, slot, kv_head), stored.scales};
   }
-  __device__ RowResult finish(int r, float max, float sum) const {
-    return finish_row(splits.outputs, split * p.rows + row, first_head + r, max, sum,
-                      lane_id() == 0);
+  __device__ RowResult finish(int r, float max, float sum, bool leads) const {
+    return finish_row(splits.outputs, split * p.rows + row, first_head + r, max, sum, leads);
   }
 };
 
@@ -77,7 +77,7 @@ struct SparseProblem {
 template <typename Block>
 __global__ void __launch_bounds__(general::kThreads, Block::kResident)
     attend_sparse_general(const __grid_constant__ SparseAttentionParams p,
-                          const __grid_constant__ EvenSplits splits, const Faults faults,
+                          const __grid_constant__ EvenSplits splits, const Faults faults, int unit,
                           int first_row) {
   wait_for_inputs();
   release_dependents();
@@ -85,22 +85,27 @@ __global__ void __launch_bounds__(general::kThreads, Block::kResident)
   const int kv_head = static_cast<int>(blockIdx.z);
   const int row = first_row + blockIdx.x / head_blocks;
   const int first_head = kv_head * p.group_heads() + blockIdx.x % head_blocks * Block::kRows;
-  general::attend<Block>(SparseProblem<Block>{p, faults, splits, row, static_cast<int>(blockIdx.y),
-                                              kv_head, first_head});
+  general::attend<Block>(SparseProblem<Block>{p, faults, splits, unit, row,
+                                              static_cast<int>(blockIdx.y), kv_head, first_head});
 }
 
 template <typename Block>
 void attend_with(const Call& call, const SparseAttentionParams& p) {
   const int head_blocks = ceil_div(p.group_heads(), Block::kRows);
-  const int tiles = ceil_div(p.pools[0].k, general::kKeys) + ceil_div(p.pools[1].k, general::kKeys);
-  const int count = best_even_splits(call, p, p.rows * head_blocks * p.kv_heads, tiles,
-                                     general::resident_blocks<Block>(call.device));
+  const int64_t blocks = p.rows * head_blocks * p.kv_heads;
+  const int resident = general::resident_blocks<Block>(call.device);
+  // A whole tile is a long chain of pieces, so a small call gives each block only part of one.
+  const bool is_small = !p.batch_invariant && p.pools[1].k == 0 &&
+                        blocks * ceil_div(p.pools[0].k, general::kDepth) <= resident;
+  const int unit = is_small ? general::kDepth : general::kKeys;
+  const int units = ceil_div(p.pools[0].k, unit) + ceil_div(p.pools[1].k, unit);
+  const int count = best_even_splits(call, p, blocks, units, resident);
   attend_in_even_splits(call, p, count, [&](const EvenSplits& splits) {
     const int64_t most_rows = kInt32Max / head_blocks;
     for (int64_t first = 0; first < p.rows; first += most_rows) {
       const dim3 grid(smaller(p.rows - first, most_rows) * head_blocks, count, p.kv_heads);
       launch<attend_sparse_general<Block>>(call, {grid, general::kThreads, sizeof(Block)}, p,
-                                           splits, call.faults, static_cast<int>(first));
+                                           splits, call.faults, unit, static_cast<int>(first));
     }
   });
 }

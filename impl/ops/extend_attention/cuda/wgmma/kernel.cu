@@ -47,12 +47,14 @@ __global__ void __launch_bounds__(S::kThreads, 1)
       pipe.spoilt[i] = 0;
     }
   }
+  touch_parameters(p, plan);
   __syncthreads();
   wait_for_inputs();
   release_dependents();
   if (warp_id() < kLoadWarps) {
     shrink_registers<S::kLoaderRegisters>();
-    load_items<kType>(p, plan, maps, faults, pipe);
+    plan.aligned ? load_items<kType, true>(p, plan, maps, faults, pipe)
+                 : load_items<kType, false>(p, plan, maps, faults, pipe);
   } else {
     grow_registers<S::kGroupRegisters>();
     Group<kType, S>{p, plan, rule, pipe}.attend_items();
@@ -75,7 +77,8 @@ struct Kernel {
 
   static void enqueue(const Call& call, const ExtendAttentionParams& p, const Plan& given) {
     Plan plan = given;
-    plan.copies_plainly = p.tokens >= S::kKeys && fits_map(p, p.key) && fits_map(p, p.value);
+    plan.copies_plainly =
+        plan.aligned && p.tokens >= S::kKeys && fits_map(p, p.key) && fits_map(p, p.value);
     NewTokenMaps maps = {};
     if (plan.copies_plainly) {
       maps = {map_of(p, p.key, p.dim, S::kKeys), map_of(p, p.value, p.value_dim, S::kKeys)};
@@ -90,8 +93,8 @@ struct Kernel {
 ExtendKernel wgmma_extend_kernel(const Device& device, const ExtendAttentionParams& p) {
   return kernel_among<Kernel, 1, GroupShape<64, 64, 128, 3, 4, 2>,
                       GroupShape<128, 128, 128, 3, 2, 2>, GroupShape<192, 128, 64, 3, 2, 2>,
-                      GroupShape<256, 256, 64, 2, 2, 1>, GroupShape<576, 512, 32, 2, 2, 1, 2>>(
-      device, p);
+                      GroupShape<256, 256, 64, 2, 2, 1>, GroupShape<320, 256, 64, 2, 2, 1>,
+                      GroupShape<576, 512, 32, 2, 2, 1, 2>>(device, p);
 }
 
 }  // namespace ixa::cuda::extend_attention

@@ -19,12 +19,15 @@ struct NewTokenMaps {
 __device__ __forceinline__ void describe_coming(const ExtendAttentionParams& p, const Plan& plan,
                                                 bool first, Item& coming) {
   int64_t index = blockIdx.x;
-  if (!first) index = __shfl_sync(kAllLanes, lane_id() == 0 ? claim_item(plan) : 0, 0);
-  if (index < plan.totals->items) {
-    publish_item(p, plan, index, coming);
-  } else if (lane_id() == 0) {
-    coming.rows = kIdleRows;
+  if (!first) {
+    // Where every item is some block's first, none waits for a claim.
+    const bool claims = fresh_lane_id() == 0 && plan.totals->items > gridDim.x;
+    index = __shfl_sync(kAllLanes, claims ? claim_item(plan) : gridDim.x, 0);
   }
+  // The first is described even if it does not exist, so that its loads overlap that of the count.
+  const int64_t items = plan.totals->items;
+  if (first || index < items) publish_item(p, plan, index, coming);
+  if (lane_id() == 0 && index >= items) coming.rows = kIdleRows;
   __syncwarp();
 }
 
@@ -50,7 +53,48 @@ __device__ __forceinline__ bool fill_item_stage(Pipeline<S>& pipe, unsigned stag
   return true;
 }
 
-template <DType kType, typename S>
+template <typename S>
+__device__ __forceinline__ void copy_misaligned_queries(const ExtendAttentionParams& p,
+                                                        const Plan& plan, const Item& item,
+                                                        uint32_t tile, int warp) {
+  using Queries = typename S::Queries;
+  constexpr int kRun = kQueryRun<Queries>;
+  const int bytes = p.dim * kNumberBytes;
+  for_each_query_run<Queries>(p, plan, item, warp, [&](int first, const std::byte* source) {
+    if (__all_sync(kAllLanes, head_bytes(source) == 0) && bytes % kChunkBytes == 0) {
+      return Queries::template gather<kRun>(tile, first, source, bytes);
+    }
+    Queries::template start_misaligned<kRun>(tile, first, source, bytes);
+    Queries::template finish_misaligned<kRun>(tile, first, {source, bytes}, bytes);
+  });
+}
+
+// Fills a stage of keys and publishes it, and then fills one of values. The keys are shifted into
+// place while the values are on their way.
+template <typename S>
+__device__ __forceinline__ void copy_misaligned_tiles(const ExtendAttentionParams& p,
+                                                      const KeyLoader<S::kKeys>& loader,
+                                                      int first_key, int place, unsigned filling,
+                                                      Pipeline<S>& pipe) {
+  constexpr int kRun = KeyLoader<S::kKeys>::kRun;
+  const int row = loader.warp * kRun;
+  const int key_bytes = p.dim * kNumberBytes;
+  const int value_bytes = p.value_dim * kNumberBytes;
+  const std::byte* key = loader.address(p.key_cache, p.key, first_key, place);
+  S::Keys::template start_misaligned<kRun>(pipe.keys(filling), row, key, key_bytes);
+  const RowHead key_head(key, key_bytes);
+  pipe.value_ring.wait_for_room(filling);
+  const auto value = [&] { return loader.address(p.value_cache, p.value, first_key, place); };
+  if (place >= 0) prefetch_line(value());  // No registers are left for its head.
+  S::Values::template start_misaligned<kRun>(pipe.values(filling), row, value(), value_bytes);
+  S::Keys::template finish_misaligned<kRun, 1>(pipe.keys(filling), row, key_head, key_bytes);
+  pipe.key_ring.publish_stores(filling);
+  S::Values::template finish_misaligned<kRun>(pipe.values(filling), row, {value(), value_bytes},
+                                              value_bytes);
+}
+
+// kAligned is Plan::aligned.
+template <DType kType, bool kAligned, typename S>
 __device__ __forceinline__ void load_items(const ExtendAttentionParams& p, const Plan& plan,
                                            const NewTokenMaps& maps, const Faults& faults,
                                            Pipeline<S>& pipe) {
@@ -75,7 +119,11 @@ __device__ __forceinline__ void load_items(const ExtendAttentionParams& p, const
     const KeyLoader<S::kKeys> loader = {p, item, warp, true};
     TileWalk<S::kKeys> walk(plan, item);
     FetchedInt slot = loader.fetch_slot(item.first_tile_key);
-    copy_queries<typename S::Queries>(p, plan, item, pipe.queries(n), warp, true);
+    if constexpr (kAligned) {
+      copy_queries<typename S::Queries>(p, plan, item, pipe.queries(n), warp, true);
+    } else {
+      copy_misaligned_queries<S>(p, plan, item, pipe.queries(n), warp);
+    }
     pipe.item_ring.publish(n);
 
     const int tiles = warp_uniform(item.key_tiles);
@@ -87,7 +135,7 @@ __device__ __forceinline__ void load_items(const ExtendAttentionParams& p, const
         slot = loader.fetch_slot(item.first_tile_key + tile * S::kKeys);
       }
       const int first_key = item.first_tile_key + tile * S::kKeys;
-      const bool plain = __any_sync(kAllLanes, item.plain.holds(tile));
+      const bool plain = kAligned && __any_sync(kAllLanes, item.plain.holds(tile));
       const bool masked = !item.unmasked.holds(tile);
       tile = warp_uniform(walk.after(tile));
       const uint32_t flags = tile << KeyNotes::kNextShift;
@@ -106,12 +154,15 @@ __device__ __forceinline__ void load_items(const ExtendAttentionParams& p, const
       }
       const int place = loader.locate(first_key, slot, faults, flags, notes);
       slot = loader.fetch_slot(item.first_tile_key + tile * S::kKeys);
-      loader.template copy<Keys>(pipe.keys(filling), p.key_cache, p.key, first_key, place, p.dim);
-      pipe.key_ring.publish(filling);
-
-      pipe.value_ring.wait_for_room(filling);
-      loader.template copy<Values>(pipe.values(filling), p.value_cache, p.value, first_key, place,
-                                   p.value_dim);
+      if constexpr (kAligned) {
+        loader.template copy<Keys>(pipe.keys(filling), p.key_cache, p.key, first_key, place, p.dim);
+        pipe.key_ring.publish(filling);
+        pipe.value_ring.wait_for_room(filling);
+        loader.template copy<Values>(pipe.values(filling), p.value_cache, p.value, first_key, place,
+                                     p.value_dim);
+      } else {
+        copy_misaligned_tiles(p, loader, first_key, place, filling, pipe);
+      }
       if (item.careful && !item.even.covers(first_key, S::kKeys)) {
         wait_for_all_copies();
         loader.template scrub<kType, Values>(plan, pipe.values(filling));

@@ -61,6 +61,8 @@ struct StageRing {
     filled[n % kStages].hold_for_copies();
     filled[n % kStages].arrive();
   }
+  // The same without waiting for copies, which are another tile's.
+  __device__ __forceinline__ void publish_stores(unsigned n) { filled[n % kStages].arrive(); }
   // The same for a tile that one of them has the copy engine fill, from `row` of `head`. That
   // is not one of warp 0, which may be late with the coming item.
   template <typename T>

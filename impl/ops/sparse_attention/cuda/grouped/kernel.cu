@@ -13,7 +13,7 @@
 //   A        Q
 //   B        each warp's O, max and sum     Q
 //   C                                       the buffers
-#include "impl/cuda/attention/general.cuh"
+#include "impl/cuda/attention/general/problem.cuh"
 #include "impl/cuda/attention/panel_products.cuh"
 #include "impl/cuda/runtime/launch.cuh"
 #include "impl/ops/sparse_attention/cuda/even_splits.cuh"
