@@ -134,6 +134,25 @@ TIER_TEST(SparseAttention, RowsAtEachAlignment) {
   }
 }
 
+TIER_TEST(SparseAttention, CachesEightBytesOffAlignment) {
+  Maker make;
+  for (const ixa_cache_format format :
+       {-1, +IXA_CACHE_FORMAT_FP8_BLOCKS, +IXA_CACHE_FORMAT_FP8_PLANES, +IXA_CACHE_FORMAT_NVFP4}) {
+    SparseAttention c(make, {.rows = 2,
+                             .heads = 20,
+                             .k = device.sized(70, 140, 700),
+                             .rope_dim = format > IXA_CACHE_FORMAT_FP8_BLOCKS ? 0 : 64,
+                             .byte_cache = format >= 0,
+                             .ragged = true,
+                             .cache_rank = 3,
+                             .format = format});
+    const Tensor moved(c.cache.type, c.cache.shape, c.cache.strides, 8 / size_of(c.cache.type));
+    std::memcpy(moved.at(), c.cache.at(), c.cache.count() * size_of(c.cache.type));
+    c.cache = moved;
+    expect_right(device, c, on_tiles_of(64, device, c));
+  }
+}
+
 TIER_TEST(SparseAttention, LogitsThatKeepRisingOrFalling) {
   Maker make;
   for (const int64_t heads : {16, 64}) {

@@ -23,8 +23,18 @@ TEST_ON(kCuda, SparseAttention, FullRowsThatDoNotDivideEvenly) {
   }
 }
 
+// A row of 1024 heads takes 16 blocks, so an H100 holds 8 at a time.
+TEST_ON(kCuda, SparseAttention, RowsJustPastAWave) {
+  for (const bool byte_cache : {true, false}) {
+    Maker make;
+    const SparseAttention c(make, {.rows = 18, .heads = 1024, .k = 300, .byte_cache = byte_cache});
+    for (const int64_t rows : {9, 18}) expect_right(device, c.rows(0, rows));
+  }
+}
+
 TEST_ON(kCuda, SparseAttention, PaddedBatches) {
-  for (const Ints& size : {Ints{64, 8}, {64, 0}, {24, 1}, {64, 63}, {40, 33}, {256, 130}}) {
+  for (const Ints& size :
+       {Ints{64, 8}, {64, 0}, {24, 1}, {64, 63}, {40, 33}, {68, 9}, {256, 130}}) {
     if (settings().small && size[1] != 8) continue;
     for (const int heads : {16, 72}) {
       SparseAttention c = batch(device, size[0], heads, size[0] != 40);

@@ -46,7 +46,8 @@ bool is_near(const KvCache& cache) {
          cache.row(larger<int64_t>(cache.slots, 1) - 1) - cache.data < int64_t{16} * UINT32_MAX;
 }
 
-TileContents contents_of(const SparseAttentionParams& p) {
+// For a kernel that can copy rows that start at multiples of `alignment`.
+TileContents contents_of(const SparseAttentionParams& p, int alignment = 16) {
   const KvCache& first = p.pools[0].cache;
   const KvCache& second = p.pools[1].k > 0 ? p.pools[1].cache : first;
   TileContents contents = {p.query.dtype,
@@ -55,8 +56,8 @@ TileContents contents_of(const SparseAttentionParams& p) {
                            is_near(first) && is_near(second),
                            {staged_index(first), staged_index(second)}};
   if (p.value_dim == kValueDims && p.query_dim >= kValueDims && p.query_dim % kTailDims == 0 &&
-      p.dim % kTailDims == 0 && has_aligned_query(p) && has_aligned_out(p) && first.aligned(16) &&
-      second.aligned(16)) {
+      p.dim % kTailDims == 0 && has_aligned_query(p) && has_aligned_out(p) &&
+      has_aligned_keys(p, alignment)) {
     if (!first.format.quantised() && !second.format.quantised()) contents.decoder = Decoder::kCopy;
     if (contents.formats[0] >= 0 && contents.formats[1] >= 0) contents.decoder = Decoder::kStaged;
   }
@@ -125,9 +126,10 @@ Candidate describe_mma64(const Device& device, const SparseAttentionParams& p,
 Candidate describe_wgmma64(const Device& device, const SparseAttentionParams& p,
                            const TileContents& contents) {
   if (!device.has_wgmma() || !suits_64_heads(device, p, contents)) return {};
-  constexpr float kTile[] = {1.5F, 2.1F, 5.0F};
-  const float tile = kTile[static_cast<int>(contents.decoder)];
-  return {wgmma64_kernel(contents), 7.0F, 2.5F, tile, tile, 512};
+  constexpr float kTile[] = {1.5F, 2.1F, 4.0F};
+  const TileContents own = contents_of(p, 8);
+  const float tile = kTile[static_cast<int>(own.decoder)];
+  return {wgmma64_kernel(own), 7.0F, 2.5F, tile, tile, 512};
 }
 
 template <Describe kDescribe>

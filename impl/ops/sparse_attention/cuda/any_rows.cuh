@@ -165,8 +165,10 @@ __device__ __forceinline__ void decode_key(const TiledAttention& task, int pool,
   for (int dim = coded + 16 * lane; dim < dims; dim += 16 * lanes) {
     decode_16_numbers<kType>(format, row, origin, misalignment, dim, dims, keep);
   }
-#pragma unroll 1
-  for (int dim = ((dims + 15) & ~15) + 16 * lane; dim < kTileDims; dim += 16 * lanes) {
+#pragma unroll
+  for (int first = 0; first < kTileDims; first += 16 * lanes) {
+    const int dim = first + 16 * lane;
+    if (dim < dims || dim >= kTileDims) continue;
     keep(dim, uint4{});
     keep(dim + 8, uint4{});
   }

@@ -127,13 +127,26 @@ struct RowCopy {
   __device__ __forceinline__ void start(uint32_t to, int pitch, int chunks,
                                         Policy... policy) const {
     if constexpr (sizeof...(policy) > 0) to = unsplittable(to);
-    const int left = chunks_of(chunks) - first;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const bool wanted =
-          kByLines && step == 0 ? first >= 0 : 8 * step + 8 <= kFewest || 8 * step < left;
-      if (wanted) copy16_async(to + step * pitch, from + 128 * step, present, policy...);
+      if (has_step(step, chunks))
+        copy16_async(to + step * pitch, from + 128 * step, present, policy...);
     }
+  }
+
+  // The same for a row that starts at a multiple of only 8 bytes.
+  __device__ __forceinline__ void start_in_halves(uint32_t to, int pitch, int chunks) const {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if (!has_step(step, chunks)) continue;
+      copy8_async(to + step * pitch, from + 128 * step, present);
+      copy8_async(to + step * pitch + 8, from + 128 * step + 8, present);
+    }
+  }
+
+  __device__ __forceinline__ bool has_step(int step, int chunks) const {
+    if (kByLines && step == 0) return first >= 0;
+    return 8 * step + 8 <= kFewest || 8 * step < chunks_of(chunks) - first;
   }
 };
 

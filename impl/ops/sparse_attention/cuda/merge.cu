@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
   __shared__ int3 split_rows[kMostDividedRows];
   const int own_row = static_cast<int>(blockIdx.y * kThreads + threadIdx.x);
   const int row = min(own_row, task.rows - 1);
-  int2 span = PlacedRow::of(task.division, row).span();
+  int2 span = row < task.division.whole_rows ? int2{} : PlacedRow::of(task.division, row).span();
   if (was_divided(task, row)) {
     wait_for_inputs();
     span = task.partials.spans[row];
@@ -210,6 +210,13 @@ Parts even_parts(const TiledAttention& task) {
 }  // namespace
 
 void merge_partial_rows(const Call& call, const TiledAttention& task) {
+  if (task.partials.spans == nullptr && task.division.whole_rows > 0) {
+    TiledAttention rest = task;
+    rest.first_row += task.division.whole_rows;
+    rest.rows -= task.division.whole_rows;
+    rest.division.whole_rows = 0;
+    return merge_partial_rows(call, rest);
+  }
   if (task.partials.spans == nullptr && !task.division.streamed) {
     const auto& [out, lse, max_logits, sinks] = task.outputs;
     const int first = task.first_row;

@@ -13,6 +13,7 @@ constexpr int kFewestDividedRows = 20;
 // shorter than these times it is not worth it.
 constexpr float kShortestDivided[2] = {30, 60};
 constexpr int kMostSplitTiles = 1 << 14;  // So that positions fit int32.
+constexpr int kMostInterleavedRows = 1 << 30;
 constexpr int kMostInvariantParts = 8;
 
 int64_t workspace_bytes(int64_t results) {
@@ -66,6 +67,11 @@ class Planner {
     }
     for (int depth = 1; depth <= resident_ && rows_ <= 2 * kMostDividedRows; ++depth) {
       if (capacity(depth) > 0) consider(streamed(capacity(depth)));
+    }
+    if (interleaves() && rows_ != even_rows()) {
+      const int64_t parts = capacity(resident_) / (rows_ - even_rows());
+      const auto most = static_cast<int>(smaller<int64_t>(parts, smaller(kMostParts, tiles_)));
+      if (most > 1) consider(with_split_rest(ceil_div(tiles_, most)));
     }
     if (divides && best.time >= kShortestDivided[best.parts == 0]) return divided_on_device(best);
     return best.parts == 0 ? interleaved(best) : best;
@@ -142,13 +148,27 @@ class Planner {
     return result;
   }
 
+  bool interleaves() const {
+    return c_.kernel.overlaps_rows && capacity(resident_) > 1 && rows_ > capacity(resident_) &&
+           rows_ <= kMostInterleavedRows;
+  }
+
   // Whole rows in one wave of blocks, if the kernel gains by it.
   Plan interleaved(Plan plan) const {
-    const int shares = capacity(resident_);
-    if (!c_.kernel.overlaps_rows || shares < 2 || rows_ <= shares) return plan;
-    plan.shares = plan.division.row_step = shares;
-    plan.launch_rows = static_cast<int>(smaller<int64_t>(rows_, 1 << 30));
+    if (!interleaves()) return plan;
+    plan.shares = plan.division.row_step = capacity(resident_);
+    plan.division.whole_rows = static_cast<int>(even_rows());
+    plan.launch_rows = static_cast<int>(rows_);
     return plan;
+  }
+
+  // Blocks take `quota` tiles of the rows past the last full wave, after their whole rows.
+  Plan with_split_rest(int quota) const {
+    const int parts = ceil_div(tiles_, quota);
+    Plan result = interleaved(
+        plan({tiles_, 0, parts * quota, quota}, 0, parts, (rows_ - even_rows()) * parts));
+    result.time = time(even_rows(), tiles_, result.parts) + c_.restart + quota * c_.tile_shared;
+    return result;
   }
 
   // The same plan in one wave of blocks, which the device may divide otherwise.
@@ -262,6 +282,7 @@ void launch_plan(const Call& call, const SparseAttentionParams& p, const TileCon
       .fp8_conversion = call.device.has_fp8_conversion(),
       .aligned_query = has_aligned_query(p),
       .aligned_out = has_aligned_out(p),
+      .aligned_keys = has_aligned_keys(p, 16),
       .query_tail = query_from(p, kValueDims),
       .partials = take_partials(call.workspace, plan, p.heads),
       .short_rows = {},
@@ -271,9 +292,7 @@ void launch_plan(const Call& call, const SparseAttentionParams& p, const TileCon
   for (int64_t first = 0; first < plan.rows; first += plan.launch_rows) {
     task.first_row = static_cast<int>(first_row + first);
     task.rows = static_cast<int>(smaller<int64_t>(plan.rows - first, plan.launch_rows));
-    if (plan.division.row_step > 1) {
-      task.shares = smaller(plan.shares, task.rows);
-    } else if (!plan.on_device && !plan.division.streamed) {
+    if (plan.division.row_step == 1 && !plan.on_device && !plan.division.streamed) {
       task.shares = task.rows * plan.usual_parts;
     }
     if (plan.on_device) task.short_rows = short_row_test(task, plan.kernel.keys);

@@ -17,6 +17,10 @@ inline bool has_aligned_query(const SparseAttentionParams& p) {
   return p.query.aligned(16) && p.query_rope.aligned(16) && p.query_dim % 8 == 0 && p.dim % 8 == 0;
 }
 
+inline bool has_aligned_keys(const SparseAttentionParams& p, int bytes) {
+  return p.pools[0].cache.aligned(bytes) && (p.pools[1].k == 0 || p.pools[1].cache.aligned(bytes));
+}
+
 inline bool has_aligned_out(const SparseAttentionParams& p) {
   return p.out.aligned(16) && p.value_dim % 8 == 0;
 }

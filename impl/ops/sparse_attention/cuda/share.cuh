@@ -34,7 +34,7 @@ struct PlacedRow {
   int last_block;
 
   __device__ __forceinline__ static PlacedRow of(const Division& d, int row) {
-    const unsigned start = row * d.weight + d.lead;
+    const unsigned start = (row - d.whole_rows) * d.weight + d.lead;
     return {static_cast<int>(start),
             d.tiles,
             d.quota,
@@ -75,18 +75,22 @@ struct Share {
   __device__ __forceinline__ void take_planned(const TiledAttention& task) {
     const Division& d = task.division;
     const int block = static_cast<int>(blockIdx.y);
-    if (d.quota == 1 && d.weight == 1 && block < task.rows) {
-      const int later = d.row_step == 1 ? 0 : (task.rows - 1 - block) / d.row_step * d.row_step;
-      first = {task.first_row + block, 0, task.tiles, -1};
-      last = {first.row + later, 0, task.tiles, -1};
+    const auto whole = [&](int row) { return Segment{task.first_row + row, 0, task.tiles, -1}; };
+    if (d.row_step == 1 && d.quota == 1 && d.weight == 1 && block < task.rows) {
+      first = last = whole(block);
       return;
     }
     const unsigned weight = d.weight;
-    const int begin = (block * d.quota + d.weight - d.lead - d.tiles) / weight;
-    const int end =
-        min(static_cast<int>(((block + 1) * d.quota + d.weight - d.lead - 1) / weight), task.rows);
+    const int begin = d.whole_rows + (block * d.quota + d.weight - d.lead - d.tiles) / weight;
+    const int end = min(
+        d.whole_rows + static_cast<int>(((block + 1) * d.quota + d.weight - d.lead - 1) / weight),
+        task.rows);
     first = PlacedRow::of(d, begin).segment(task, begin, block);
     last = PlacedRow::of(d, end - 1).segment(task, end - 1, block);
+    if (d.row_step > 1) {
+      first = whole(block);
+      if (begin >= end) last = whole(d.whole_rows - d.row_step + block);
+    }
   }
 };
 
@@ -277,13 +281,16 @@ __device__ __forceinline__ bool any_row_is_short(const TiledAttention& task, con
   return __syncthreads_or(is_short) != 0;
 }
 
-// Sets `share`, and is a barrier of the whole block. It waits for the inputs only if it needs them.
+// Sets `share`, and returns the step between its whole rows. It is a barrier of the whole block,
+// and waits for the inputs only if it needs them.
 template <int kKeys>
-__device__ __forceinline__ void take_share(const TiledAttention& task, Share& share,
-                                           RowEstimates& estimates) {
+__device__ __forceinline__ int take_share(const TiledAttention& task, Share& share,
+                                          RowEstimates& estimates) {
   if (thread_id() == 0) share.take_planned(task);
   __syncthreads();
-  if (task.partials.spans == nullptr || !any_row_is_short<kKeys>(task, share, estimates)) return;
+  if (task.partials.spans == nullptr || !any_row_is_short<kKeys>(task, share, estimates)) {
+    return task.division.row_step;
+  }
 
   const int first = thread_id() < kDividingThreads ? thread_id() : task.rows;
 #pragma unroll 1
@@ -293,6 +300,7 @@ __device__ __forceinline__ void take_share(const TiledAttention& task, Share& sh
   __syncthreads();
   const bool is_padding = warp_id() == 0 && divide_by_estimates(task, estimates.tiles, share);
   if (__syncthreads_or(is_padding) != 0) clear_if_keyless<kKeys>(task, share);
+  return 1;
 }
 
 }  // namespace ixa::cuda::sparse_attention

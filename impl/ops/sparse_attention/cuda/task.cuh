@@ -162,7 +162,10 @@ struct Division {
   int weight = 1;
   int quota = 1;
   bool streamed = false;  // A block may have parts of two rows.
-  int row_step = 1;       // Above 1, block b instead takes every row_step-th row from b, whole.
+  // Above 1, block b first takes every row_step-th row from b, whole, up to `whole_rows`. The line
+  // starts with the row after those.
+  int row_step = 1;
+  int whole_rows = 0;
 };
 
 // Tells whether a launch's row lacks a key at the start of its last quarter.
@@ -210,6 +213,7 @@ struct TiledAttention {
   bool fp8_conversion = false;
   bool aligned_query = false;  // Whole octets, each at a multiple of 16 bytes.
   bool aligned_out = false;    // Likewise.
+  bool aligned_keys = false;   // Every row of the caches starts at a multiple of 16 bytes.
   Rows query_tail;             // From number kValueDims on.
   PartialRows partials;
   ShortRowTest short_rows;  // If the device divides the rows.

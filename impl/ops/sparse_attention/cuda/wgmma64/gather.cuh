@@ -179,11 +179,17 @@ struct Gatherer {
     const uint32_t in_panel = shared_address(shared.tiles[stage]) +
                               swizzled(first_warp_key() + lane_id() / 8, lane_id() % 8);
     const uint32_t to = (S::kDecodes ? as_staged(in_panel) : in_panel) + first_panel * kPanelBytes;
-    task.with_key_policy([&](auto... policy) {
-      copy.rows[0].start(to, kPanelBytes, pool.chunks, policy...);
-      // Four rows on, the swizzle turns by four chunks.
-      copy.rows[1].start((to ^ 4 * 16) + 4 * kLineBytes, kPanelBytes, pool.chunks, policy...);
-    });
+    // Four rows on, the swizzle turns by four chunks.
+    const uint32_t second_to = (to ^ 4 * 16) + 4 * kLineBytes;
+    if (task.aligned_keys) [[likely]] {
+      task.with_key_policy([&](auto... policy) {
+        copy.rows[0].start(to, kPanelBytes, pool.chunks, policy...);
+        copy.rows[1].start(second_to, kPanelBytes, pool.chunks, policy...);
+      });
+    } else {
+      copy.rows[0].start_in_halves(to, kPanelBytes, pool.chunks);
+      copy.rows[1].start_in_halves(second_to, kPanelBytes, pool.chunks);
+    }
     if constexpr (!S::kDecodes) {
       shared.filled[stage].hold_for_copies();
       shared.filled[stage].arrive();
@@ -229,7 +235,7 @@ struct Gatherer {
     const uint32_t to = lane_row(stage);
     if constexpr (S::kDecoder == Decoder::kAny) {
       decode_key<S::kType, Widening::kHardware>(
-          task, note.pool, note.of_key, lane_id() % 4, 4, [&](int dim, uint4 octet) {
+          task, note.pool, note.of_key, lane_id() % 4, 4, [&](unsigned dim, uint4 octet) {
             store16_shared((to ^ 2 * dim % kLineBytes) + dim / kPanelDims * kPanelBytes, octet);
           });
     } else if constexpr (S::kDecodes) {

@@ -116,7 +116,8 @@ __device__ __forceinline__ void start_sum(Shared& shared, int stage, int half,
 // Step `tile` of a segment sums that tile, gives its stage to the third turn after it, and decodes
 // the second. Step -1 is Q's turn, and the steps before it only start the first tiles.
 template <typename S>
-__device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared& shared) {
+__device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared& shared,
+                                             int row_step) {
   Gatherer<S> gatherer{task, shared, Tiles(task, shared.share.first)};
   int row = uniform(gatherer.tiles.row);
   const int last_row = uniform(shared.share.last.row);
@@ -135,7 +136,7 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
     const bool has_next = row < last_row;
     // In a prefill over floats the output goes through the next Q's stage, so that the next tile 1
     // loads under its stores.
-    const bool runs_on = !S::kDecodes && has_next && task.division.row_step > 1;
+    const bool runs_on = !S::kDecodes && has_next && row_step > 1;
     float out[kHalfDims / 2] = {};
     int count = kStages;  // Until it is known.
     for (;; turn = turn.next()) {
@@ -157,7 +158,7 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
         copy = gatherer.locate(later, turn.stage);
       } else if (left == 0 && has_next) {
         // Keeps the compiler from holding that row's addresses in registers through the loop.
-        int next_row = row + task.division.row_step;
+        int next_row = min(row + row_step, last_row);
         asm volatile("" : "+r"(next_row));
         gatherer.open(next_row);
         gatherer.entry = gatherer.tiles.fetch(gatherer.batch_column(0));
@@ -206,7 +207,7 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
     store_output<S>(task, results, shared.tiles[turn.stage], normalisers, out, runs_on);
     tile = runs_on ? -1 : -2;
     if (!has_next) break;
-    row += task.division.row_step;
+    row = min(row + row_step, last_row);
   }
   wait_for_all_copies();
 }
@@ -223,7 +224,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ti
       shared.scored[stage].init(kScoreThreads);
     }
   }
-  take_share<kKeys>(task, shared.share, shared.estimates);
+  const int row_step = take_share<kKeys>(task, shared.share, shared.estimates);
   if (shared.share.empty()) return wait_for_inputs();
 
   if (warp_id() < kScoreWarps) {
@@ -236,13 +237,14 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ti
                                  thread_id() / kWarp * kWarpHeads);
     shared.filled[0].arrive(kValueThreads / kScoreThreads);
     Turn turn;
-    for (int row = shared.share.first.row; row <= shared.share.last.row;
-         row += task.division.row_step) {
-      score_segment<S>(task, shared, row, turn, last_sign);
+    const int step = uniform(row_step);
+    for (int row = shared.share.first.row;; row = min(row + step, shared.share.last.row)) {
+      score_segment<S>(task, shared, row, step, turn, last_sign);
+      if (row == shared.share.last.row) break;
     }
   } else {
     shrink_registers<160>();
-    sum_segments<S>(task, shared);
+    sum_segments<S>(task, shared, uniform(row_step));
   }
 }
 

@@ -89,7 +89,7 @@ struct HopefulSoftmax : HeadSoftmax {
 // than beside its products.
 template <typename S>
 __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared& shared, int row,
-                                              Turn& turn, int& last_sign) {
+                                              int row_step, Turn& turn, int& last_sign) {
   constexpr bool kDefer = !S::kDecodes;
   const Tiles tiles(task, shared.share.of_row(task, row));
   shared.filled[turn.stage].wait(turn.phase);
@@ -100,7 +100,7 @@ __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared
   shared.scored[turn.stage].arrive();
   turn = turn.next();
   if (row < shared.share.last.row) {
-    const Tiles next(task, shared.share.of_row(task, row + task.division.row_step));
+    const Tiles next(task, shared.share.of_row(task, min(row + row_step, shared.share.last.row)));
     last_sign = TileCount::fetch_last(next);
   }
 
