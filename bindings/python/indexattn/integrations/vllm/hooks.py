@@ -53,6 +53,7 @@ def _enter_model(worker: WorkerWrapperBase) -> None:
     from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerBackend
 
     _build_with(metadata.Builder, DeepseekV32IndexerBackend)
+    DeepseekV32IndexerBackend.supports_batch_invariance = staticmethod(lambda: True)
     # The indexer's constructor insists on DeepGEMM, which is then never called.
     sparse_attn_indexer.has_deep_gemm = lambda: True
     architecture = worker.vllm_config.model_config.architecture
@@ -64,8 +65,9 @@ def _enter_model(worker: WorkerWrapperBase) -> None:
     elif current_platform.is_cuda():
         from vllm.models.deepseek_v32 import attention
 
+        attention.fused_q = indexer.queries_for_cuda_model
         attention.sparse_attn_indexer = indexer.select_for_cuda_model
-        taken = "index scores"
+        taken = "index queries and scores"
     else:
         from vllm.model_executor.models import deepseek_v2
 

@@ -6,13 +6,52 @@ import torch
 from vllm.forward_context import get_forward_context
 from vllm.utils.torch_utils import direct_register_custom_op
 
+import indexattn
+
+from .._serving.faults import fault_log
 from .._serving.prefill import PREFILL_BYTES
-from .metadata import metadata_of
+from .metadata import logger, metadata_of
 
 
 def count_scratch(like: torch.Tensor) -> None:
     """In the run that measures memory, takes what a prefill may. Selection takes less."""
     like.new_empty(PREFILL_BYTES, dtype=torch.uint8)
+
+
+def queries_for_cuda_model(
+    positions: torch.Tensor,
+    query_rope: torch.Tensor,
+    cos_sin: torch.Tensor,
+    index_query: torch.Tensor | None,
+    index_cos_sin: torch.Tensor | None,
+    query_latent: torch.Tensor,
+    query_scale: torch.Tensor,
+    head_weights: torch.Tensor | None,
+    dim_scale: float,
+    head_scale: float,
+    *,
+    index_rope_interleave: bool,
+    **_: Any,
+) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor]:
+    """For fused_q, whose three blocks for each head of each token take long to launch.
+
+    Returns the indexer's codes and weights, if the layer has one, and the turned query_rope.
+    """
+    common = {"positions": positions, "faults": fault_log(positions.device, logger).record}
+    turned = query_rope.new_empty(query_rope.shape)
+    indexattn.norm_rope(query_rope, cos_sin=cos_sin, rope="interleaved", out=turned, **common)
+    if index_query is None or head_weights is None:
+        return None, None, turned
+    codes, weights = indexattn.index_query(
+        index_query,
+        head_weights=head_weights,
+        weight_scale=dim_scale * head_scale,
+        cos_sin=index_cos_sin,
+        rope="interleaved" if index_rope_interleave else "half",
+        scale_format="pow2",
+        **common,
+    )
+    return codes, weights, turned
 
 
 def select_for_cuda_model(
