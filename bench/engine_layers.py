@@ -61,6 +61,7 @@ def start(heads: int, cache: str, **options: Any) -> Any:
             max_num_batched_tokens=CHUNK,
             max_num_seqs=max(requests for requests, _ in DECODES),
             kv_cache_memory_bytes=2 << 30,
+            gpu_memory_utilization=0.1,
             compilation_config={
                 "decode_cudagraph_capture_request_sizes": [requests for requests, _ in DECODES],
                 "prefill_cudagraph_capture_token_sizes": [],

@@ -78,7 +78,7 @@ def _score_entries(scorer, queries, keys, hidden_states):
 
 def _attend_to_fp8_planes(module, query, key, value, *rest, _attend, **more):
     coded = _round_to_fp8(key[..., :448].unflatten(-1, (7, 64))).flatten(-2)
-    rows = torch.cat([coded, key[..., 448:].bfloat16().float()], dim=-1)
+    rows = torch.cat([coded, key[..., 448:].bfloat16().float()], dim=-1).to(key.dtype)
     return _attend(module, query, rows, rows, *rest, **more)
 
 

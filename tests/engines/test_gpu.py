@@ -10,15 +10,26 @@ pytestmark = pytest.mark.skipif(
     not (os.environ.get("IXA_TEST_REQUIRE_GPU") or torch.cuda.is_available()), reason="no GPU"
 )
 
-BYTES = {"cache rows of 656"}
+GRAPHED = {"sparse_attention in a graph"}
 IN_ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-VLLM_GRAPHS = {
+BF16 = {"dtype": "bfloat16"}  # Of a checkpoint in fp32, SGLang would make fp16.
+VLLM_GRAPHS = BF16 | {
     "compilation_config": {
         "decode_cudagraph_capture_request_sizes": [1, 4],
         "prefill_cudagraph_capture_token_sizes": [192],
     }
 }
-SGLANG_GRAPHS = {"cuda_graph_bs_decode": [1, 4]}
+SGLANG_GRAPHS = BF16 | {"cuda_graph_bs_decode": [1, 4]}
+VLLM_OPERATORS = SELECTION | PREFILL_PATHS | {"index_query", "norm_rope"}
+SGLANG_OPERATORS = SELECTION | PREFILL_PATHS | STORES
+
+both_caches = pytest.mark.parametrize(
+    ("cache", "rows"),
+    [
+        pytest.param({"kv_cache_dtype": "auto"}, {"cache rows of 576"}, id="bf16"),
+        pytest.param({"kv_cache_dtype": "fp8_e4m3"}, {"cache rows of 656"}, id="fp8"),
+    ],
+)
 
 
 def check_close(run, operators):
@@ -39,7 +50,7 @@ def check_graphs(serve_together, engine, family, eager, graphs, operators, varia
     cases = [(engine, "cuda", family, options, variables) for options in (eager, graphs)]
     eagerly, replayed = serve_together(cases, alone=True)
     check_close(eagerly, operators)
-    check_close(replayed, operators | {"sparse_attention in a graph"})
+    check_close(replayed, operators | GRAPHED)
     assert tokens(replayed.alone) == tokens(eagerly.alone)
 
 
@@ -49,17 +60,18 @@ def check_invariance(run):
         assert alone["log_probabilities"] == together["log_probabilities"]
 
 
-def test_vllm_graphs_give_eager_tokens(serve_together):
-    eager, graphs = {"enforce_eager": True}, VLLM_GRAPHS
-    operators = SELECTION | PREFILL_PATHS
+@both_caches
+def test_vllm_graphs_give_eager_tokens(serve_together, cache, rows):
+    eager, graphs = BF16 | cache | {"enforce_eager": True}, VLLM_GRAPHS | cache
+    operators = VLLM_OPERATORS | rows
     check_graphs(serve_together, "vllm", "deepseek_v32", eager, graphs, operators, IN_ONE_PROCESS)
 
 
-def test_vllm_drafts_in_graphs_over_fp8(serve):
+@both_caches
+def test_vllm_drafts_in_graphs(serve, cache, rows):
     drafts = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
-    options = drafts | VLLM_GRAPHS | {"kv_cache_dtype": "fp8"}
-    run = serve("vllm", "cuda", "deepseek_v32", options, IN_ONE_PROCESS)
-    check_close(run, SELECTION | PREFILL_PATHS | BYTES | {"sparse_attention in a graph"})
+    run = serve("vllm", "cuda", "deepseek_v32", VLLM_GRAPHS | cache | drafts, IN_ONE_PROCESS)
+    check_close(run, VLLM_OPERATORS | GRAPHED | rows)
     check_drafts(run)
 
 
@@ -79,22 +91,22 @@ def test_vllm_is_batch_invariant(serve):
     check_invariance(serve("vllm", "cuda", "glm_moe_dsa", VLLM_GRAPHS, variables, alone=True))
 
 
-def test_sglang_graphs_give_eager_tokens(serve_together):
-    eager, graphs = {"disable_cuda_graph": True}, SGLANG_GRAPHS
-    operators = SELECTION | STORES | PREFILL_PATHS
-    check_graphs(serve_together, "sglang", "glm_moe_dsa", eager, graphs, operators)
+@both_caches
+def test_sglang_graphs_give_eager_tokens(serve_together, cache, rows):
+    eager, graphs = BF16 | cache | {"disable_cuda_graph": True}, SGLANG_GRAPHS | cache
+    check_graphs(serve_together, "sglang", "glm_moe_dsa", eager, graphs, SGLANG_OPERATORS | rows)
 
 
-def test_sglang_drafts_in_graphs_over_fp8(serve):
-    options = SGLANG_GRAPHS | {
-        "kv_cache_dtype": "fp8_e4m3",
+@both_caches
+def test_sglang_drafts_in_graphs(serve, cache, rows):
+    drafts = {
         "speculative_algorithm": "EAGLE",
         "speculative_num_steps": 3,
         "speculative_eagle_topk": 1,
         "speculative_num_draft_tokens": 4,
     }
-    run = serve("sglang", "cuda", "deepseek_v32", options)
-    check_close(run, SELECTION | STORES | PREFILL_PATHS | BYTES | {"sparse_attention in a graph"})
+    run = serve("sglang", "cuda", "deepseek_v32", SGLANG_GRAPHS | cache | drafts)
+    check_close(run, SGLANG_OPERATORS | GRAPHED | rows)
     check_drafts(run)
 
 

@@ -31,6 +31,7 @@ def _rig_cpu():
 def _rig_cuda():
     """The wheel's own extensions load here. FlashInfer and the CuTe DSL are not installed."""
     os.environ.update(VLLM_USE_LAYERNAME="0", VLLM_USE_FLASHINFER_SAMPLER="0")
+    vars(torch.accelerator).setdefault("empty_host_cache", lambda: None)  # torch 2.11 has none.
     stand_in("vllm.model_executor.warmup.kernel_warmup", kernel_warmup=lambda *_, **__: None)
     stand_in(
         "vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl",
