@@ -7,24 +7,23 @@ PrefillPath: TypeAlias = Literal["dense", "widened", "direct"]
 
 _LATENT_DIM, _ROPE_DIM = 512, 64
 
-# An H100's rates, for each microsecond.
-_DENSE_PRODUCTS = 290e6  # Multiply-adds of extend_attention with `selected`.
-_MATRIX_PRODUCTS = 330e6  # Multiply-adds of the up-projection.
-_COPIED_BYTES = 2.5e6
-_LAUNCHES = 0.2
+# What a Hopper GPU does in a microsecond. `python -m bench.prefill_rates` measures these.
+_NEW_PRODUCTS = 276e6  # Multiply-adds of extend_attention with `selected`, over the chunk's keys.
+_PREFIX_PRODUCTS = 227e6  # The same over the prefix, which it finds through a table.
+_PROJECTED_PRODUCTS = 325e6
+_JOINED_HEADS = 1540  # Heads' keys of 192 that are joined to their RoPE part.
+_FOLDED_HEADS = 1130  # Heads' queries that are folded into latents, and whose results are unfolded.
+_LOADED_ROWS = 1350
+# The keys that sparse_attention reads for up to so many heads, from floats and from bytes.
+_SPARSE_KEYS = {16: (5130, 6110), 32: (4900, 3540), 64: (4780, 3450), 128: (2430, 1610)}
 
-# The keys that sparse_attention reads in a microsecond, from floats and from bytes. One kernel
-# takes up to 16 heads, and the other takes 64 at a time.
-_FEW_HEADS, _HEADS_A_PASS = 16, 64
-_FEW_HEADS_KEYS = {"floats": 5500, "bytes": 6200}
-_KEYS_A_PASS = {"floats": 4700, "bytes": 3600}
-_WIDENING_BYTES = 656 + 1152  # Read and written for each row.
+_LAUNCH_MICROSECONDS = 5
+_DENSE_TILE_ROWS = 128
 
 
-def _sparse_microseconds(heads: int, keys: int, rows: str) -> float:
-    if heads <= _FEW_HEADS:
-        return keys / _FEW_HEADS_KEYS[rows]
-    return math.ceil(heads / _HEADS_A_PASS) * keys / _KEYS_A_PASS[rows]
+def _sparse_microseconds(heads: int, keys: int, byte_cache: bool) -> float:
+    most = min((size for size in _SPARSE_KEYS if size >= heads), default=max(_SPARSE_KEYS))
+    return math.ceil(heads / most) * keys / _SPARSE_KEYS[most][byte_cache]
 
 
 def prefill_path(
@@ -63,24 +62,27 @@ def prefill_path(
         )
     if device not in ("cpu", "cuda"):
         raise ValueError(f"prefill_path: device must be 'cpu' or 'cuda', got {device!r}")
-    selected, head_dims = chunk * min(k, context), heads * (key_dim + value_dim)
-    dense_products = chunk * (context - chunk / 2) * head_dims
-    # The sparse paths fold the same weights into the chunk's queries, so only the prefix is extra.
-    projection_products = (context - chunk) * _LATENT_DIM * head_dims
+    prefix, head_dims = context - chunk, heads * (key_dim + value_dim)
+    short_rows = max(min(k, context) - prefix, 0)  # They have fewer than k keys to pick.
+    selected = chunk * min(k, context) - short_rows**2 // 2
     if device == "cpu":  # Every product there runs at about one rate, and hides its decoding.
+        # The sparse paths fold the same weights into the queries, so only the prefix is extra.
+        dense_products = (chunk * (prefix + chunk / 2) + prefix * _LATENT_DIM) * head_dims
         sparse_products = selected * heads * (2 * _LATENT_DIM + _ROPE_DIM)
-        cheaper = dense_products + projection_products < sparse_products
-        return "dense" if can_project and cheaper else "direct"
+        return "dense" if can_project and dense_products < sparse_products else "direct"
 
-    widening = 1 / _LAUNCHES + context * _WIDENING_BYTES / _COPIED_BYTES if byte_cache else 0
+    loading = _LAUNCH_MICROSECONDS + context / _LOADED_ROWS if byte_cache else 0
+    folding = chunk * heads / _FOLDED_HEADS
     costs: dict[PrefillPath, float] = {
-        "direct": _sparse_microseconds(heads, selected, "bytes" if byte_cache else "floats")
+        "direct": folding + _sparse_microseconds(heads, selected, byte_cache)
     }
     if byte_cache:
-        costs["widened"] = widening + _sparse_microseconds(heads, selected, "floats")
+        costs["widened"] = loading + folding + _sparse_microseconds(heads, selected, False)
     if can_project:
-        # Joining each head's key to the shared RoPE part reads and writes it once, in 16 bits.
-        joining = 1 / _LAUNCHES + context * heads * key_dim * 4 / _COPIED_BYTES
-        products = dense_products / _DENSE_PRODUCTS + projection_products / _MATRIX_PRODUCTS
-        costs["dense"] = widening + joining + products
+        rows = math.ceil(chunk / _DENSE_TILE_ROWS) * _DENSE_TILE_ROWS
+        attending = rows * head_dims * (prefix / _PREFIX_PRODUCTS + chunk / 2 / _NEW_PRODUCTS)
+        projected_dims = head_dims - heads * _ROPE_DIM
+        projecting = context * _LATENT_DIM * projected_dims / _PROJECTED_PRODUCTS
+        joining = _LAUNCH_MICROSECONDS + context * heads * key_dim / 192 / _JOINED_HEADS
+        costs["dense"] = loading + projecting + joining + attending
     return min(costs, key=costs.__getitem__)
