@@ -30,7 +30,7 @@ struct Panels {
     asm volatile("" : "+l"(panels.descriptor));
     return panels;
   }
-  // A sum of 64 bits takes two instructions, and SharedOperand's takes three.
+  // A sum of 64 bits takes one instruction, and SharedOperand's takes three.
   __device__ __forceinline__ SharedOperand step(int panel, int step) const {
     return {descriptor + (panel * kPanelBytes + 32 * step) / 16};
   }
