@@ -6,7 +6,7 @@
 
 namespace ixa::cuda::index_scores::bulk {
 
-// Beside wgmma an addition issues faster than a maximum. Products of fp8 are never infinite.
+// For products of fp8, which are never infinite.
 __device__ __forceinline__ float twice_relu(float x) { return x + fabsf(x); }
 
 // With no branch, which the compiler would otherwise put around the work that leads to `score`.
@@ -57,6 +57,7 @@ class Consumer {
   static constexpr int kLaneKeys = T::kRowLanes == 1 ? 2 : 1;
   static constexpr int kSteps = slab_bytes(T::kOperand) / 32;
   static constexpr bool kDecodes = T::kCode == Code::kFp4;
+  static constexpr bool kTakesKeysLate = T::kStoresLate && !kDecodes;
   static constexpr int kAllParts = 0;
 
   struct Walk {
@@ -73,6 +74,21 @@ class Consumer {
     int room;  // The columns of the lane's row, from its first key of tile 0 on.
   };
 
+  // What the sums of the lane's keys in a tile are multiplied by, if the tile is present.
+  struct Factors {
+    float of_keys[kLaneKeys] = {};
+    bool is_present = false;
+  };
+
+  // A part's sums, and all that it takes to store their scores.
+  struct Sums {
+    float2 of_keys = {};
+    Factors factors;
+    int start = 0;
+    int room = 0;
+    std::byte* score = nullptr;
+  };
+
   // Within a part.
   static __device__ __forceinline__ int own_row() { return lane_id() % 4 / T::kRowLanes; }
 
@@ -80,7 +96,9 @@ class Consumer {
     load_weights(part.weights, shared_address(shared_.weights + first_row * T::kHeads));
     if constexpr (T::kCode == Code::kFp8) {
 #pragma unroll
-      for (float& weight : part.weights) weight *= 0.5F;  // For twice_relu().
+      for (int i = 0; i < T::kPartColumns / 4; ++i) {
+        if (T::doubles(i)) part.weights[i] *= 0.5F;
+      }
     }
     part.room = task_.length(first_row + own_row()) - own_key;
   }
@@ -106,27 +124,44 @@ class Consumer {
 #pragma unroll 1
     for (int start = first_start; start < end; start += start_step, turn.advance(walk.step)) {
       shared_.filled[turn.stage].wait(turn.phase);
-      is_lost |= take_keys(turn.stage, walk.first_key) && start < key_room;
+      if constexpr (!kTakesKeysLate)
+        is_lost |= take_keys(turn.stage, walk.first_key) && start < key_room;
       std::byte* score = scores;
       scores += start_step * size_of(kScore);
       if constexpr (kParts == kAllParts) {
 #pragma unroll 1
         for (int row = 0; row < task_.rows; row += T::kPartRows, score += part_stride) {
           start_products(turn.stage, row);
+          store_pending();
           load_part(parts[0], row, own_key);
           wait_for_products();
-          store_scores(sum_strands(parts[0].weights), start, parts[0].room, score);
+          finish(parts[0], start, score);
         }
       }
 #pragma unroll
       for (int i = 0; i < kParts; ++i) {
         start_products(turn.stage, walk.first_row + i * T::kPartRows);
+        // This wait passes at once. Without its branch, ptxas would store ahead of the start.
+        if constexpr (kTakesKeysLate) shared_.filled[turn.stage].wait(turn.phase);
+        store_pending();
+        if (kTakesKeysLate && i == 0) take_keys(turn.stage, walk.first_key);
         wait_for_products();
         if (!kDecodes && i == kParts - 1) release(turn.stage);
-        store_scores(sum_strands(parts[i].weights), start, parts[i].room, score + i * part_stride);
+        finish(parts[i], start, score + i * part_stride);
       }
     }
+    store_pending();
     return is_lost;
+  }
+
+  // Of the tile from column `start`.
+  __device__ __forceinline__ void finish(const Part& part, int start, std::byte* score) {
+    pending_ = {sum_strands(part.weights), factors_, start, part.room, score};
+    if constexpr (!T::kStoresLate) store_scores(pending_);
+  }
+
+  __device__ __forceinline__ void store_pending() const {
+    if constexpr (T::kStoresLate) store_scores(pending_);
   }
 
   __device__ __forceinline__ void release(int stage) const {
@@ -136,7 +171,7 @@ class Consumer {
 
   // Reads what the lane needs of a stage. Returns whether the key at dealt_key() is lost.
   __device__ __forceinline__ bool take_keys(int stage, int first_key) {
-    is_present_ = shared_.present[stage];
+    factors_.is_present = shared_.present[stage];
     RowFactor factor;
     if constexpr (kDecodes) {
       const Panels panel = {shared_address(shared_.keys[stage]) + first_key * line_bytes(T::kCode)};
@@ -148,13 +183,13 @@ class Consumer {
     for (int i = 0; i < kLaneKeys; ++i) {
       if constexpr (T::kCode == Code::kFp8) {
         const int key = kLaneKeys == 1 ? dealt_key() : lane_id() / 4 + 8 * i;
-        factors_[i] = bits_as<float>(shared_.scales[stage][first_key + key]);
+        factors_.of_keys[i] = bits_as<float>(shared_.scales[stage][first_key + key]);
       } else {
         const bool is_own = kLaneKeys == 1 || !kDecodes;
-        factors_[i] = is_own ? factor.value : __shfl_sync(kAllLanes, factor.value, i, 4);
+        factors_.of_keys[i] = is_own ? factor.value : __shfl_sync(kAllLanes, factor.value, i, 4);
       }
     }
-    return factor.is_lost && is_present_;
+    return factor.is_lost && factors_.is_present;
   }
 
   // Of the part that starts at the task's `row`.
@@ -186,8 +221,9 @@ class Consumer {
 
   // The sums of the lane's strands, for its two keys.
   __device__ __forceinline__ float2 sum_strands(const float* weights) const {
-    const auto rectify = [](float x) {
-      return T::kOperand == Code::kFp8 ? twice_relu(x) : at_least(x, 0);
+    int taken = 0;  // add_heads() takes two products for each weight in turn.
+    const auto rectify = [&](float x) {
+      return T::doubles(taken++ / 2) ? twice_relu(x) : at_least(x, 0);
     };
     float2 sums[T::kPartRows] = {};
 #pragma unroll
@@ -205,15 +241,15 @@ class Consumer {
     return sums[0];
   }
 
-  // Of the tile from column `start`.
-  __device__ __forceinline__ void store_scores(float2 sums, int start, int room,
-                                               std::byte* score) const {
+  __device__ __forceinline__ static void store_scores(const Sums& part) {
+    auto [sums, factors, start, room, score] = part;
     if constexpr (T::kRowLanes > 1) sums.x = sum_and_deal(sums.x, sums.y, 1);
     if constexpr (T::kRowLanes > 2) sums.x += __shfl_xor_sync(kAllLanes, sums.x, 2);
     const bool stores = T::kRowLanes <= 2 || lane_id() % 4 < 2;
 #pragma unroll
     for (int i = 0; i < kLaneKeys; ++i) {
-      const float value = is_present_ ? (i == 0 ? sums.x : sums.y) * factors_[i] : -kInfinity;
+      const float value =
+          factors.is_present ? (i == 0 ? sums.x : sums.y) * factors.of_keys[i] : -kInfinity;
       store_if<kScore>(stores && start + 8 * i < room, score + 8 * i * size_of(kScore), value);
     }
   }
@@ -222,8 +258,8 @@ class Consumer {
   const IndexScoresParams& p_;
   const Task& task_;
   Fragments<T::kOperand, 1> keys_;
-  float factors_[kLaneKeys];
-  bool is_present_;
+  Factors factors_;
+  Sums pending_;
   int arrivals_;  // Those of a warp make up for the consumers that skip the tile.
   float products_[T::kPartColumns / 2];
 };

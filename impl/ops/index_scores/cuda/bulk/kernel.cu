@@ -26,6 +26,8 @@ constexpr int kMostHeads = 64;
 constexpr int64_t kLongCallKeys = 1 << 20;
 // The share of L2 in which scores can wait for top-k.
 constexpr double kScoresShareOfL2 = 0.4;
+// Of each block. More would slow the kernel that is still running.
+constexpr int kPrefetchedTiles = 2;
 
 // Flat keys never write `present`, nor the scales when there are none.
 template <typename T>
@@ -41,6 +43,20 @@ __device__ __forceinline__ void prepare(Shared<T>& shared, const IndexScoresPara
     for (auto& scales : shared.scales) scales[threadIdx.x] = unit;
   }
   __syncthreads();
+}
+
+// By a warpgroup. Brings many rows' spans to L1 at once, which the schedule reads window by window.
+__device__ __forceinline__ void fetch_spans(const IndexScoresParams& p, int thread) {
+  constexpr int kSectorRows = 8;
+  const auto touch = [](const IntVector& vector, int64_t row) {
+    if (vector) asm volatile("prefetch.global.L1 [%0];" ::"l"(vector.from(row).data));
+  };
+#pragma unroll 1
+  for (int64_t row = thread * kSectorRows; row < p.rows; row += kWarpgroup * kSectorRows) {
+    touch(p.spans.lens, row);
+    touch(p.spans.requests, row);
+    touch(p.spans.starts, row);
+  }
 }
 
 template <typename T>
@@ -84,6 +100,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksThatFit)
     release_dependents();
     if (produces) producer.stream(task, first_pages);
     Schedule<T> schedule(p, faults, plan, tiling);
+    if (plan.windows.per_section > 1) fetch_spans(p, threadIdx.x - T::kConsumerThreads);
     schedule.start(shared.section_costs);
     while (produces && schedule.next(task)) {
       producer.stream(task, producer.page_entry(task).fetch(0));
@@ -91,6 +108,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksThatFit)
     wait_for_all_copies();  // A thread outlives its copies.
   } else {
     if constexpr (T::kRegisters > 0) grow_registers<T::kRegisters>();
+    if (warp < kPrefetchedTiles) prefetch_tile<T>(p, first.guess(), warp);
     wait_for_inputs();
     release_dependents();
     request_queries(shared, p, first.guess());
@@ -104,6 +122,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksThatFit)
       barrier_sync(kConsumerBarrier, T::kConsumerThreads);
       request_queries(shared, p, task);
     }
+    // Add nothing here: ptxas would take the loop for divergent, and slow its products by a tenth.
   }
 }
 

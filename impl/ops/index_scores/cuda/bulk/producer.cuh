@@ -1,9 +1,32 @@
 // The bulk kernel's key source.
 #pragma once
 
+#include "impl/cuda/ptx/prefetch.cuh"
 #include "impl/ops/index_scores/cuda/bulk/tiling.cuh"
 
 namespace ixa::cuda::index_scores::bulk {
+
+// By a warp, ahead of wait_for_inputs(): starts bringing the i-th tile of a head start to L2.
+template <typename T>
+__device__ __forceinline__ void prefetch_tile(const IndexScoresParams& p, const Task& guess,
+                                              int i) {
+  if (i >= guess.tiles) return;
+  const int position = guess.tile(i) * kKeys;
+  const int page = peek(p.page_table.row(guess.origin), position >> p.cache.page_size.shift);
+  const int length = peek(p.spans.lens, guess.first_row + guess.rows - 1);
+  const bool is_needed =
+      (position < length) & (length > p.skip_up_to) & (page >= 0) & (page < p.cache.pages);
+  if (!__all_sync(kAllLanes, is_needed)) return;
+  const int offset = position & (p.cache.page_size.value - 1);
+  const int line = lane_id() * kLineBytes;
+#pragma unroll
+  for (int first = 0; first < T::kTileBytes; first += kWarp * kLineBytes) {
+    prefetch_line(p.cache.codes(page, offset) + first + line);
+  }
+  if constexpr (T::kHasScales) {
+    prefetch_line(p.cache.scale(page, offset) + line % sizeof Shared<T>::scales[0]);
+  }
+}
 
 // One of the warps that fill the ring. They take tiles in turn, so each keeps to its own stages.
 template <typename T>
@@ -45,9 +68,10 @@ class Producer {
   // Keys that serve few rows are read once, and should not push out of L2 the scores that top-k
   // reads next. But only a call's last scores can stay, and sparing earlier ones slows the reads.
   __device__ __forceinline__ int first_tile_to_spare_scores(const Task& task) const {
-    if (T::tile_cost(task.rows) > 1) return task.tiles;
+    if (T::tile_cost(task.rows) > T::kCheapCost) return task.tiles;
     if (task.cost_left == 0) return 0;
-    return task.cost_left - static_cast<int>(static_cast<uint32_t>(spared_tiles_) / task.rows);
+    return task.cost_left / T::kCheapCost -
+           static_cast<int>(static_cast<uint32_t>(spared_tiles_) / task.rows);
   }
 
   __device__ __forceinline__ L2Policy next_policy() const {

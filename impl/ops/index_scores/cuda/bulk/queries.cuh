@@ -61,7 +61,7 @@ __device__ __forceinline__ void request_queries(Shared<T>& shared, const IndexSc
   commit_copies();
 }
 
-// It also halves the weights, for twice_relu(). Returns whether the lane found a head that is lost.
+// It also halves the weights of twice_relu(). Returns whether the lane found a head that is lost.
 template <typename T>
 __device__ __forceinline__ bool decode_queries(Shared<T>& shared, int columns) {
   bool is_lost = false;
@@ -71,7 +71,8 @@ __device__ __forceinline__ bool decode_queries(Shared<T>& shared, int columns) {
     const int own = first + dealt_key();
     const RowFactor factor = decode_in_place<Mxfp4AsE5m2, 1>(
         {shared_address(shared.queries) + first * kPanelLine}, shared.query_scales[own], false);
-    if (lane_id() % 4 < 2) shared.weights[weight_index(own)] *= 0.5F * factor.value;
+    const int at = weight_index(own);
+    if (lane_id() % 4 < 2) shared.weights[at] *= (T::doubles(at) ? 0.5F : 1) * factor.value;
     is_lost |= factor.is_lost;
   }
   return is_lost;

@@ -21,6 +21,9 @@ inline constexpr int kConsumerBarrier = 1;
 // Reading a part's weights from shared memory would cost half as much as multiplying it, so a
 // consumer holds those of up to kHeldParts parts in registers. With kSharesTiles, more parts are
 // divided among the consumers. Without it, each decodes a tile for all of them, and reads weights.
+//
+// With kStoresLate, a part's scores are stored once the next part's products have started, which
+// keeps the tensor cores busier but takes registers.
 struct Wide {
   static constexpr Code kCode = Code::kFp8;
   static constexpr int kConsumers = 3;
@@ -35,6 +38,8 @@ struct Wide {
   static constexpr int kRegisters = 152;     // Of a consumer; 0 leaves them as launched.
   static constexpr int kProducerRegisters = 56;
   static constexpr int kBlocksThatFit = 1;
+  static constexpr bool kMixesRelus = true;
+  static constexpr bool kStoresLate = false;
 };
 
 // For one row to a request. It leaves room on a multiprocessor for the next kernel to start in.
@@ -46,6 +51,7 @@ struct Narrow : Wide {
   static constexpr int kColumns = 128;
   static constexpr int kRegisters = 0;
   static constexpr int kBlocksThatFit = 2;
+  static constexpr bool kMixesRelus = false;
 };
 
 struct WideBF16 : Wide {
@@ -54,6 +60,7 @@ struct WideBF16 : Wide {
   static constexpr int kStages = 6;
   static constexpr int kColumns = 384;
   static constexpr int kHeldParts = 1;
+  static constexpr bool kStoresLate = true;
 };
 
 struct WideFp4 : Wide {
@@ -62,6 +69,7 @@ struct WideFp4 : Wide {
   static constexpr bool kSharesTiles = false;
   static constexpr int kColumns = 1024;
   static constexpr int kCheapColumns = 128;
+  static constexpr bool kStoresLate = true;
 };
 
 // For about one row to a request, where decoding is most of the work.
@@ -72,6 +80,8 @@ struct NarrowFp4 : WideFp4 {
   static constexpr int kColumns = 512;
   static constexpr int kRegisters = 104;
   static constexpr int kProducerRegisters = 64;
+  static constexpr bool kMixesRelus = false;
+  static constexpr bool kStoresLate = false;
 };
 
 // One head of one of a task's rows.
@@ -93,15 +103,26 @@ struct Tiling : Shape {
   static constexpr int kTileBytes = kKeys * slab_bytes(Shape::kCode);
   static constexpr int kQueryPanelBytes = Shape::kColumns * kPanelLine;
 
+  // Whether a lane's i-th weight is halved, and its products rectified by twice_relu(). Additions
+  // and maxima have separate pipes, so with kMixesRelus every other weight takes maxima.
+  static IXA_INLINE constexpr bool doubles(int i) {
+    return kOperand == Code::kFp8 && (!Shape::kMixesRelus || i % 2 == 1);
+  }
+
   // For a Schedule.
   static constexpr int kTileKeys = kKeys;
-  static constexpr int kSetupCost = 2;
+  static constexpr bool kIsAlwaysCheap = Shape::kColumns <= Shape::kCheapColumns;
+  static constexpr int kCheapCost = Shape::kSharesTiles && !kIsAlwaysCheap ? 2 : 1;
+  static constexpr int kSetupCost = kCheapCost == 2 ? 8 : 2;
   static constexpr bool kServesCandidates = false;
   static IXA_INLINE constexpr int group_rows() { return Shape::kColumns / kHeads; }
   static IXA_INLINE constexpr int threads() { return kThreads; }
   static IXA_INLINE uint32_t tile_cost(uint32_t rows) {
-    return Shape::kColumns <= Shape::kCheapColumns ? 1
-                                                   : ceil_div(rows * kHeads, Shape::kCheapColumns);
+    if constexpr (kIsAlwaysCheap) return kCheapCost;
+    // Two consumers that share a tile leave the third idle, and the tensor cores with more gaps.
+    const uint32_t sharers = ceil_div(rows * kHeads, Shape::kHeldParts * kPartColumns);
+    return kCheapCost * ceil_div(rows * kHeads, Shape::kCheapColumns) +
+           (Shape::kSharesTiles && sharers == 2);
   }
 
   // A row's heads form four strands, of which strand s has heads 2s and 2s + 1 of every octet.
