@@ -17,6 +17,7 @@ _NUMBERS = {"heads": 16, "index_heads": 64, "k": 2048, "width": 0, "window": 0}
 _NUMBERS |= {"page": 64, "d": 128, "live": 0, "candidates": 0, "ratio": 4}
 _TAGS = {"bf16", "fp8", "fp32", "mxfp4", "v41", "no_rope", "misaligned", "after_index_keys"}
 _TAGS |= {"uniform", "clustered", "two_values", "zeros", "ascending", "peaked", "real"}
+_TAGS |= {"octaves", "outliers", "masked"}
 _TAGS |= {"log_uniform", "even", "alternating", "invariant", "full_precision", "sm_80"}
 CACHE_FORMAT_TAGS = {"fp8_planes", "mxfp8", "nvfp4"}
 _TAGS |= CACHE_FORMAT_TAGS

@@ -199,6 +199,51 @@ TIER_TEST(Topk, ASampleThatMisleads) {
   }
 }
 
+// A GPU's second sample stands on the only scores that are not zero, which are fewer than k.
+TIER_TEST(Topk, ASecondSampleThatMisleads) {
+  constexpr uint64_t kThreads = 512;
+  constexpr uint64_t kQuads = 8192;
+  constexpr uint64_t kStratum = UINT32_MAX / kThreads;
+  const Tensor scores = reals(kF32, {1, 4 * kQuads}, {0});
+  for (uint32_t i = 0; i < kThreads; ++i) {
+    const uint64_t fraction = i * kStratum + (((i + 1) * 0x9e3779b9U) * kStratum >> 32);
+    store(kF32, scores.at(0, static_cast<int64_t>(4 * (fraction * kQuads >> 32))), 1 + i);
+  }
+  expect_right(device, Topk(scores, 2048));
+}
+
+// No sample can tell whether the threshold lies in the flood or above it.
+TIER_TEST(Topk, AboutKScoresAboveAFlood) {
+  constexpr int64_t kPicks = 1024;
+  Maker make;
+  const int64_t width = device.sized(9000, 20'000, 70'001);
+  for (const double flood : {0.0, -1e30, -kInf, kNan}) {
+    for (const int64_t above : {kPicks - 1, kPicks, kPicks + 1, 5 * kPicks / 4}) {
+      const Type type = make.pick({kF32, kF32, kBf16});
+      const Tensor scores = reals(type, {2, width}, {flood});
+      const Ints places = make.shuffled(width);
+      for (int64_t i = 0; i < above; ++i) {
+        store(type, scores.at(0, places[i]), std::exp(5 * make.normal()));
+        store(type, scores.at(1, places[i]), 1);
+      }
+      Topk c(scores, kPicks);
+      c.drop_neg_inf = make.one_in(2);
+      expect_right(device, c, {}, text(above, " above ", flood));
+    }
+  }
+}
+
+TIER_TEST(Topk, ScoresThatCrowdTowardZero) {
+  Maker make;
+  for (const double octaves : {80, 149}) {
+    for (const double sign : {-1, 1}) {
+      const auto score = [&](double) { return sign * std::exp2(-octaves * make.uniform()); };
+      const Tensor scores = scores_from(1, device.sized(9000, 40'000, 140'000), score);
+      for (const int64_t k : {100, 2048, 8000}) expect_right(device, Topk(scores, k));
+    }
+  }
+}
+
 TIER_TEST(Topk, TiesFallTheSameWayEveryTime) {
   const Topk c(scores_from(1, 8192,
                            [](double i) {

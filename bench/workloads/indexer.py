@@ -24,6 +24,12 @@ def _scores(case: Case, data: Data) -> Tensor:
         scores = 1 + (scores > 0) * 2.0**-20
     if "zeros" in case.tags:
         scores = scores.abs() * (torch.rand_like(scores) < _NONZERO_SHARE)
+    if "octaves" in case.tags:
+        scores = -scores.uniform_(-40, 40).exp2()
+    if "outliers" in case.tags:
+        scores += 1e4 * (torch.rand_like(scores) < 1.3 * case.k / case.context)
+    if "masked" in case.tags:
+        scores.masked_fill_(torch.rand_like(scores) > case.k / case.context, -1e30)
     if "ascending" in case.tags:
         scores = scores.sort().values
     if "real" in case.tags:

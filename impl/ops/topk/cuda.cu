@@ -111,7 +111,13 @@ Plan completed(const Device& device, const RankingParams& p, Plan plan) {
   plan_memory(device, p, plan);
   plan.releases_late = p.scores_are_scratch;
   const int resident = device.multiprocessors * resident_blocks(device, plan);
-  if (plan.team_bits == 0 && p.rows > resident) plan.rows_ahead = resident / 2;
+  const bool slices_are_alike = plan.team_bits == 0 || rows_are_full(p);
+  if (slices_are_alike && p.rows << plan.team_bits > resident) {
+    plan.rows_ahead = resident / 2 >> plan.team_bits;
+  }
+  // Most of a large matrix has been written back already.
+  const int64_t bytes = p.rows * p.spans.max_length * size_of(p.scores.dtype);
+  plan.discards = p.scores_are_scratch && !(rows_are_full(p) && bytes > 2 * device.l2_bytes);
   return plan;
 }
 

@@ -64,7 +64,7 @@ class Reading {
         if (left_ <= ahead + i * kThreads) return false;
         uint32_t code[kQuad];
 #pragma unroll
-        for (int j = 0; j < kQuad; ++j) code[j] = binning.biased_bin(score_in(batch[i], j));
+        for (int j = 0; j < kQuad; ++j) code[j] = binning.biased_bin(score_in<kType>(batch[i], j));
 #pragma unroll
         for (const uint32_t one : code) count(one);
         if (left_ - last_kept <= ahead + i * kThreads) continue;
@@ -99,16 +99,8 @@ class Reading {
   }
 
  private:
-  using Quad = std::conditional_t<kType == DType::kF32, uint4, uint2>;
+  using Quad = topk::Quad<kType>;
   static constexpr int kBatchQuads = kBatch * kThreads;
-
-  __device__ __forceinline__ static float score_in(const Quad& quad, int i) {
-    if constexpr (kType == DType::kBF16) {
-      const uint32_t pair = i < 2 ? quad.x : quad.y;
-      return __uint_as_float(i % 2 == 0 ? pair << 16 : pair & 0xffff0000);
-    }
-    return load_float(reinterpret_cast<const std::byte*>(&quad), kType, i);
-  }
 
   __device__ __forceinline__ int whole_quads() const { return (end_ - begin_) >> kQuadBits; }
 

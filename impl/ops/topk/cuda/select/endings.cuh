@@ -29,15 +29,16 @@ struct Block {
   // Keeps memory busy while this block ranks, with the start of a row that is soon to begin.
   // That row is taken to lie as this one does.
   __device__ __forceinline__ void prefetch_next_row() const {
-    if (plan.rows_ahead == 0 || blockIdx.x + plan.rows_ahead >= gridDim.x) return;
-    const int place = slice.head + thread_id() * (kLineBytes / size_of(kType));
+    const uint32_t block_ahead = blockIdx.x + (plan.rows_ahead << plan.team_bits);
+    if (plan.rows_ahead == 0 || block_ahead >= gridDim.x) return;
+    const int place = max(slice.head, slice.begin) + thread_id() * (kLineBytes / size_of(kType));
     if (place >= slice.end) return;
     prefetch_line(slice.origin + plan.rows_ahead * p.scores.stride[0] + place * size_of(kType));
   }
   // After the block's last use of the scores and of the other blocks' shared memory.
   __device__ __forceinline__ void start_leaving() const {
     team.start_leaving();
-    if (p.scores_are_scratch) slice.discard(kThreads);
+    if (plan.discards) slice.discard(kThreads);
   }
 };
 
@@ -276,8 +277,9 @@ class FinalistsEnding {
 #pragma unroll 1
     for (int bit = highest_bit(__reduce_or_sync(kAllLanes, differing)); bit >= 0; --bit) {
       const uint32_t trial = (cut >> bit | 1) << bit;
-      const bool reached = __syncthreads_count(present && own.y >= trial) >= vacancies;
-      cut = reached ? trial : trial ^ 1U << bit;
+      const int reaching = __syncthreads_count(present && own.y >= trial);
+      cut = reaching >= vacancies ? trial : trial ^ 1U << bit;
+      if (reaching == vacancies) break;
     }
     CountPair counts;
     counts.add(present && own.y > cut, present && own.y == cut);

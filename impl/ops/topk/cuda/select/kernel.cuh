@@ -61,7 +61,6 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   Team<kThreads> team(shared, plan);
   shared.clear_histogram();
   shared.finalists[threadIdx.x] = {};
-  if (thread_id() == 0) shared.broad_sample = {};
   bool sound = true;
   if (warp == 1) {
     Extent guess;
@@ -94,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     reading.start_loads(slice);
     if (!plan.releases_late) release_dependents();
     if (warp == 0) {
-      const Opening opening = samples ? sample.opening(p.k) : Opening{{}, -kInfinity};
+      const LinearBinning opening = samples ? sample.opening(p.k) : LinearBinning{};
       if (lane_id() == 0) shared.opening = opening;
     } else if (warp == 1) {
       const bool wrong = __any_sync(kAllLanes, word != guessed_word) || !sound;

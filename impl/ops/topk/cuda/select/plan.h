@@ -51,6 +51,7 @@ struct Plan {
   // Attention, which follows index_select, slows this kernel while it starts. It may then start
   // once the threshold is located, rather than as soon as the loads are under way.
   bool releases_late = false;
+  bool discards = false;  // Whether L2 gives up the scores once they are read.
 
   // A row of this length uses the first 2^result blocks of its team. Exchanges grow dearer with
   // each block, so the best number goes as the length's square root: 2 at 4K, and 16 at 128K.

@@ -1,5 +1,6 @@
 // A round bins every score of the row and locates the threshold's bin. One linear round usually
-// leads to an ending. Ties, masks and a misleading sample take rounds by a pivot.
+// leads to an ending. Ties, masks and a misleading sample take a logarithmic round, and in the rare
+// case that this fails too, rounds by a pivot.
 #pragma once
 
 #include "impl/ops/topk/cuda/select/endings.cuh"
@@ -15,16 +16,12 @@ class Rounds {
 
   // `reading` has its first loads under way.
   __device__ __forceinline__ void run(Reading<kType, kThreads, kQuickBatch>& reading,
-                                      Opening opening) {
-    if (opening.linear.scale == 0) [[unlikely]] {
-      opening = block_.shared.broad_sample.opening(slice_, block_.p.k, opening.pivot, kThreads);
-      if (thread_id() == 0) block_.shared.opening = opening;
-    }
-    if (opening.linear.scale > 0) [[likely]] {
+                                      LinearBinning opening) {
+    if (opening.scale > 0) [[likely]] {
       // As a uniform register, the scale would be copied to a lane's for every score.
-      opening.linear.scale = __shfl_sync(kAllLanes, opening.linear.scale, lane_id());
-      count_and_locate(reading, opening.linear);
-      const auto rebin = [&](auto& again) { keep_codes(again, opening.linear); };
+      opening.scale = __shfl_sync(kAllLanes, opening.scale, lane_id());
+      count_and_locate(reading, opening);
+      const auto rebin = [&](auto& again) { keep_codes(again, opening); };
       if (found_.bin > 0 && block_.plan.list > 0) [[likely]] {
         if (kType != DType::kF32 && found_.one_value) {
           TiesEnding ties(block_, found_, wanted_ - found_.above);
@@ -44,7 +41,7 @@ class Rounds {
         }
       }
     }
-    run_by_pivots(opening.pivot);
+    run_further();
   }
 
  private:
@@ -55,7 +52,7 @@ class Rounds {
                                                    const Binning& binning) {
     reading.template finish<true>(slice_, binning, block_.shared.histogram, block_.codes(),
                                   block_.plan.codes);
-    if constexpr (kBatch == kQuickBatch) block_.prefetch_next_row();
+    if (round_ == 0) block_.prefetch_next_row();
     wait_for_copies<0>();  // Of the pages.
     found_ = locate(block_.team, block_.shared, wanted_, round_++,
                     [&](int bin) { return binning.template holds_one_value<kType>(bin); });
@@ -91,9 +88,9 @@ class Rounds {
     // Ahead of the loop, so that a short slice is spared the work that the compiler hoists from it.
     if (const int places = end - slice_.begin; kMaxRuns == 2 && places <= min(kTile, kept)) {
       const uint16_t* codes = block_.codes();
-      const Run runs[] = {places <= kTile / 4   ? Run::of<1>(codes, slice_.begin, end, bin)
-                          : places <= kTile / 2 ? Run::of<2>(codes, slice_.begin, end, bin)
-                                                : Run::of<4>(codes, slice_.begin, end, bin)};
+      Run runs[] = {places <= kTile / 4   ? Run::of<1>(codes, slice_.begin, end, bin)
+                    : places <= kTile / 2 ? Run::of<2>(codes, slice_.begin, end, bin)
+                                          : Run::of<4>(codes, slice_.begin, end, bin)};
       take(runs, places <= kTile / 4);
       return;
     }
@@ -104,23 +101,22 @@ class Rounds {
       const int step = kMaxRuns == 2 && places > kTile ? 2 * kTile : kTile;
       if (step > kTile) {
         if constexpr (kMaxRuns == 2) {
-          const Run runs[] = {Run::of<4, 2>(codes, begin, end, bin, 0),
-                              Run::of<4, 2>(codes, begin, end, bin, 1)};
+          Run runs[] = {Run::of<4, 2>(codes, begin, end, bin, 0),
+                        Run::of<4, 2>(codes, begin, end, bin, 1)};
           if (!take(runs, false)) return;
         }
       } else {
-        const Run runs[] = {places > kTile / 2   ? Run::of<4>(codes, begin, end, bin)
-                            : places > kTile / 4 ? Run::of<2>(codes, begin, end, bin)
-                                                 : Run::of<1>(codes, begin, end, bin)};
+        Run runs[] = {places > kTile / 2   ? Run::of<4>(codes, begin, end, bin)
+                      : places > kTile / 4 ? Run::of<2>(codes, begin, end, bin)
+                                           : Run::of<1>(codes, begin, end, bin)};
         if (!take(runs, places <= kTile / 4)) return;
       }
       begin += step;
       if (begin >= end) return;
       at += step;
       if (at >= kept) [[unlikely]] {
-        auto reading = start_reading < kMaxRuns == 2
-                           ? kQuickBatch
-                           : kSmallBatch > (begin, min(begin + kept, end));
+        constexpr int kBatch = kMaxRuns == 2 ? kQuickBatch : kSmallBatch;
+        auto reading = start_reading<kBatch>(begin, min(begin + kept, end));
         rebin(reading);
         at = 0;
       }
@@ -129,56 +125,68 @@ class Rounds {
   }
 
   // Follows the linear round, if there was one.
-  __device__ __forceinline__ void run_by_pivots(float pivot) {
+  __device__ __forceinline__ Bracket run_logarithmic_round() {
+    Shared<kThreads>& shared = block_.shared;
+    const BroadSample<kType, kThreads> sample(shared.sample, slice_,
+                                              round_ > 0 ? shared.opening : LinearBinning{},
+                                              found_.bin, wanted_ - found_.above);
+    auto reading = start_reading<kQuickBatch>(slice_.begin, slice_.end);
+    if (round_ > 0) {
+      block_.team.meet();  // No block still reads this one's histogram.
+      shared.clear_histogram();
+    } else {
+      __syncthreads();
+    }
+    const Bracket bracket = sample.bracket();
+    count_and_locate(reading, LogBinning(bracket, block_.p.drop_neg_inf));
+    return bracket;
+  }
+
+  __device__ __forceinline__ void run_further() {
     const bool drops = block_.p.drop_neg_inf;
-    bool linear = true;
+    const Bracket bracket = run_logarithmic_round();
+    bool by_pivot = false;
+    float pivot = bracket.floor;
     const auto rebin = [&](auto& again) {
-      if (linear) return keep_codes(again, block_.shared.opening.linear);
-      keep_codes(again, PivotBinning<kType>(pivot, drops));
+      if (by_pivot) return keep_codes(again, PivotBinning<kType>(pivot, drops));
+      keep_codes(again, LogBinning(bracket, drops));
     };
-    // A member of linear bin 0 could lie anywhere, so that bin's edge is the better pivot.
-    if (round_ > 0 && found_.bin == 0) block_.team.meet();
     bool ends_in_ties = true;
 #pragma unroll 1
-    while (true) {
-      if (found_.bin > 0) {
+    while (!found_.one_value) {
+      if (found_.bin == 0) {
+        block_.team.meet();  // Its scores could lie anywhere below the floor, which is the pivot.
+      } else {
+        if (found_.above + found_.inside == wanted_) break;
+        if (block_.plan.list > 0 && has_few_finalists()) {
+          ends_in_ties = false;
+          break;
+        }
         const Members members = survey(rebin);
         if (members.lowest == members.highest) break;
         pivot = float_of(members.first);
       }
-      if (round_ > 0) {  // The team has met, so no block still reads this one's histogram.
-        block_.shared.clear_histogram();
-        __syncthreads();
-      }
+      block_.shared.clear_histogram();  // The team has met, so no block still reads it.
+      __syncthreads();
       auto reading = start_reading<kSmallBatch>(slice_.begin, slice_.end);
       count_and_locate(reading, PivotBinning<kType>(pivot, drops));
-      linear = false;
-      if (found_.one_value || found_.above + found_.inside == wanted_) break;
-      if (block_.plan.list > 0 && has_few_finalists()) {
-        ends_in_ties = false;
-        break;
-      }
+      by_pivot = true;
     }
 
-    // A survey that settles ties has left every code in place, so a linear round needs no rebin.
-    const auto rebin_by_pivot = [&](auto& again) {
-      keep_codes(again, PivotBinning<kType>(pivot, drops));
-    };
     const int vacancies = drops && found_.bin == 0 ? 0 : wanted_ - found_.above;
     if (!ends_in_ties) {
       FinalistsEnding finalists(block_, found_);
-      for_each_tile<1>(rebin_by_pivot, [&](const Run(&runs)[1], bool one_unit) {
+      for_each_tile<1>(rebin, [&](const auto& runs, bool one_unit) {
         finalists.take(runs, one_unit);
         return true;
       });
       return finalists.write(vacancies);
     }
     TiesEnding ties(block_, found_, vacancies);
-    for_each_tile<1>(rebin_by_pivot, [&](const Run(&runs)[1], bool one_unit) {
+    for_each_tile<1>(rebin, [&](auto& runs, bool one_unit) {
       // The places before the row's start have the code of NaN.
-      const uint32_t present = UINT32_MAX << max(slice_.head - runs[0].place, 0);
-      ties.template take<true>({Run{runs[0].above, runs[0].inside & present, runs[0].place}},
-                               one_unit);
+      runs[0].inside &= UINT32_MAX << max(slice_.head - runs[0].place, 0);
+      ties.template take<true>(runs, one_unit);
       return true;
     });
     ties.write();

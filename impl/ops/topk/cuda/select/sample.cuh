@@ -1,4 +1,4 @@
-// The samples that choose how a row's first round bins. Every block of a team draws the same.
+// The samples that choose how a row's first two rounds bin. Every block of a team draws the same.
 #pragma once
 
 #include "impl/ops/topk/cuda/select/binning.cuh"
@@ -8,11 +8,6 @@ namespace ixa::cuda::topk {
 // Callers mask and force keys with huge scores as well as with infinite ones.
 inline constexpr float kMaskedMagnitude = 1e30F;
 inline constexpr uint32_t kGoldenRatio = 0x9e3779b9;  // Jitters the draws, against periodic rows.
-
-struct Opening {
-  LinearBinning linear;  // With a scale of 0, the round goes by the pivot instead.
-  float pivot;           // It also serves a second round when the threshold lies in linear bin 0.
-};
 
 // 128 evenly spaced scores of the whole extent, held by one warp. A lane has two adjacent strata in
 // each half, so that a sorted row errs on the safe side.
@@ -35,8 +30,8 @@ class Sample {
   }
 
   // A range that very likely holds the k-th highest score. Where one value floods the sample there
-  // is none, and the pivot is that value, or infinite for a mask.
-  __device__ __forceinline__ Opening opening(int k) const {
+  // is none, and the scale is 0.
+  __device__ __forceinline__ LinearBinning opening(int k) const {
     // When at most a quarter win, some lane almost surely drew four losers. When fewer still win,
     // so did some set of two or four lanes. The best of those losers is `low`. A high `low` puts
     // more of the row in bin 0, where a warp's scores are counted at once.
@@ -81,7 +76,7 @@ class Sample {
     const float bottom = few_win ? low : low - spread;
     LinearBinning linear = LinearBinning::over(bottom, fmaf(reach, spread, margin));
     if (low_floods | highest_floods) linear.scale = 0;
-    return {linear, low_floods ? low : linear.scale > 0 ? bottom : float_of(highest)};
+    return linear;
   }
 
  private:
@@ -93,78 +88,106 @@ class Sample {
   uint32_t bits_[kPerLane];
 };
 
-// A larger sample by the whole block, for a row that one value floods. It tells whether the
-// threshold lies above the flood, and in what range. In shared memory, as order_of gives scores.
-struct alignas(16) BroadSample {
-  int above = 0;  // Draws that are above the flood, and no mask.
-  int lowest = INT32_MAX;
-  int highest = INT32_MIN;
-  int mask = INT32_MIN;  // The highest negative one.
+// In shared memory.
+template <int kThreads>
+struct alignas(16) SampleScratch {
+  float bests[kThreads];
+  int reached[kWarp];  // How many bests are at least each of kWarp of them.
+  int below;           // The highest that lies below the bin. These two are as order_of gives them.
+  int next;
+};
 
-  // It holds one barrier.
-  template <DType kType>
-  __device__ __forceinline__ Opening opening(const Slice<kType>& slice, int k, float flood,
-                                             int threads) {
-    if (!isfinite(flood)) flood = -kInfinity;
-    // About 16 draws should fall on winners.
-    const int each = min(slice.length / k / (threads / 16), kMostEach - 1) + 1;
-    draw(slice, flood, each, threads);
+// A larger sample by the whole block, for a row that one value floods or whose first round has left
+// too many scores in the threshold's bin. Each thread keeps the best of its draws.
+template <DType kType, int kThreads>
+class BroadSample {
+ public:
+  using Scratch = SampleScratch<kThreads>;
+
+  // The threshold is the `wanted`-th highest of the scores up to `bin`. A barrier must follow.
+  __device__ __forceinline__ BroadSample(Scratch& scratch, const Slice<kType>& slice,
+                                         const LinearBinning& binning, int bin, int wanted)
+      : scratch_(scratch) {
+    const auto bin_of = [&](float score) {
+      return static_cast<int>(binning.biased_bin(score) - LinearBinning::kBias);
+    };
+    // At most about a quarter of the threads should draw a winner.
+    const bool takes_whole_quads = wanted <= slice.length / 12;
+    const auto affords = [&](int quads) {
+      return slice.length / quads / 16 >= max(wanted, 6 * kThreads);
+    };
+    const int quads = affords(4) ? 4 : affords(2) ? 2 : 1;
+    const int first_quad = slice.head > 0;
+    const int row_quads = ((slice.head + slice.length) >> kQuadBits) - first_quad;
+    const uint32_t stratum = UINT32_MAX / kThreads >> quads / 2;
+    Quad<kType> drawn[kMostQuads];
+    memset(drawn, 0xff, sizeof drawn);  // NaN.
+#pragma unroll
+    for (int j = 0; j < kMostQuads; ++j) {
+      const uint32_t i = j * kThreads + threadIdx.x;
+      const uint32_t fraction = i * stratum + __umulhi((i + 1) * kGoldenRatio, stratum);
+      const auto* row = reinterpret_cast<const Quad<kType>*>(slice.origin) + first_quad;
+      if (j < quads && row_quads > 0) drawn[j] = row[__umulhi(fraction, row_quads)];
+    }
+    const float winners = __fdividef(
+        static_cast<float>(wanted) * (kThreads * quads * (takes_whole_quads ? kQuad : 1)),
+        slice.length);
+    safe_rank_ = static_cast<int>(winners + 3 * winners * rsqrtf(winners)) + 8;
+#pragma unroll
+    for (int j = 0; j < kMostQuads; ++j) {
+      if (j >= quads) break;
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) {
+        const float score = score_in<kType>(drawn[j], i);
+        if ((i == 0 || takes_whole_quads) && bin_of(score) <= bin) best_ = fmaxf(best_, score);
+      }
+    }
+    is_below_ = bin_of(best_) < bin;
+    scratch.bests[threadIdx.x] = best_;
+    if (thread_id() < kWarp) scratch.reached[threadIdx.x] = 0;
+    if (thread_id() == 0) {
+      scratch.below = order_of(-kInfinity);
+      scratch.next = INT32_MAX;
+    }
+  }
+
+  // It holds two barriers.
+  __device__ __forceinline__ Bracket bracket() const {
+    constexpr int kWarps = kThreads / kWarp;
+    const int lane = lane_id();
+    const float trial = scratch_.bests[lane * kWarps + lane % kWarps];
+    const auto* bests = reinterpret_cast<const float4*>(scratch_.bests + thread_id() - lane);
+    int reached = 0;
+#pragma unroll 4
+    for (int i = 0; i < kWarp / 4; ++i) {
+      const float4 four = bests[i];
+      reached += (four.x >= trial) + (four.y >= trial) + (four.z >= trial) + (four.w >= trial);
+    }
+    atomicAdd(&scratch_.reached[lane], reached);
+    const int below = __reduce_max_sync(kAllLanes, is_below_ ? order_of(best_) : INT32_MIN);
+    if (lane == 0) atomicMax(&scratch_.below, below);
     __syncthreads();
 
-    const auto drawn = static_cast<float>(above);
-    const float winners = __fdividef(static_cast<float>(each * threads) * k, slice.length);
-    const float low = float_of(lowest);
-    const float spread = float_of(highest) - low;
-    // In doubt, a pivot serves a threshold on either side of -inf, but only on one of other floods.
-    const float doubt = isfinite(flood) ? 0 : 3 * __fsqrt_rn(winners);
-    if (drawn > winners + doubt + 1) {
-      const float bottom = fmaxf(low - 0.5F * spread, flood);
-      const LinearBinning linear = LinearBinning::over(bottom, low - bottom + 2 * spread);
-      if (spread > 0 && linear.scale > 0) return {linear, bottom};
-      return {{}, low};
-    }
-    if (isfinite(flood)) return {{}, flood};
-    if (drawn < winners && isfinite(float_of(mask))) return {{}, float_of(mask)};
-    return {{}, above > 0 ? low : 1};
+    const int safe = scratch_.reached[lane] >= safe_rank_ ? order_of(trial) : INT32_MIN;
+    const float floor = float_of(__reduce_max_sync(kAllLanes, max(safe, scratch_.below)));
+    const int highest = __reduce_max_sync(kAllLanes, order_of(trial));
+    const bool is_high = 2 * scratch_.reached[lane] < safe_rank_;
+    const float high = float_of(__reduce_min_sync(kAllLanes, is_high ? order_of(trial) : highest));
+    const bool is_above = best_ > floor && best_ < kInfinity;
+    const int next = __reduce_min_sync(kAllLanes, is_above ? order_of(best_) : INT32_MAX);
+    if (lane == 0) atomicMin(&scratch_.next, next);
+    __syncthreads();
+    if (scratch_.next != INT32_MAX) return {floor, float_of(scratch_.next), high};
+    return {floor, isfinite(floor) ? floor : 0, high};
   }
 
  private:
-  static constexpr int kMostEach = 8;
-  static constexpr int kAtOnce = 4;
+  static constexpr int kMostQuads = 4;
 
-  template <DType kType>
-  __device__ __forceinline__ void draw(const Slice<kType>& slice, float flood, int each,
-                                       int threads) {
-    const uint32_t stratum = UINT32_MAX / (each * threads);
-    BroadSample own;
-#pragma unroll 1
-    for (int first = 0; first < each; first += kAtOnce) {
-      float scores[kAtOnce];
-#pragma unroll
-      for (int j = 0; j < kAtOnce; ++j) {
-        const uint32_t i = (first + j) * threads + threadIdx.x;
-        const uint32_t fraction = i * stratum + __umulhi((i + 1) * kGoldenRatio, stratum);
-        scores[j] =
-            first + j < each ? slice.at(slice.head + __umulhi(fraction, slice.length)) : kInfinity;
-      }
-#pragma unroll
-      for (const float score : scores) {
-        if (score <= -kMaskedMagnitude) own.mask = max(own.mask, order_of(score));
-        if (score > flood && fabsf(score) < kMaskedMagnitude) {
-          ++own.above;
-          own.lowest = min(own.lowest, order_of(score));
-          own.highest = max(own.highest, order_of(score));
-        }
-      }
-    }
-    own = {__reduce_add_sync(kAllLanes, own.above), __reduce_min_sync(kAllLanes, own.lowest),
-           __reduce_max_sync(kAllLanes, own.highest), __reduce_max_sync(kAllLanes, own.mask)};
-    if (lane_id() > 0) return;
-    atomicAdd(&above, own.above);
-    atomicMin(&lowest, own.lowest);
-    atomicMax(&highest, own.highest);
-    atomicMax(&mask, own.mask);
-  }
+  Scratch& scratch_;
+  float best_ = -kInfinity;
+  bool is_below_;
+  int safe_rank_;  // The best of this rank is very unlikely to lie above the threshold.
 };
 
 }  // namespace ixa::cuda::topk

@@ -19,6 +19,18 @@ __device__ __forceinline__ float score_of(uint32_t bits) {
   return kType == DType::kBF16 ? from_bf16(bits) : from_f16(bits);
 }
 
+template <DType kType>
+using Quad = std::conditional_t<kType == DType::kF32, uint4, uint2>;
+
+template <DType kType>
+__device__ __forceinline__ float score_in(const Quad<kType>& quad, int i) {
+  if constexpr (kType == DType::kBF16) {
+    const uint32_t pair = i < 2 ? quad.x : quad.y;
+    return __uint_as_float(i % 2 == 0 ? pair << 16 : pair & 0xffff0000);
+  }
+  return load_float(reinterpret_cast<const std::byte*>(&quad), kType, i);
+}
+
 // A place is an index plus `head`, so that places divisible by kQuad are aligned for vector loads.
 template <DType kType>
 struct Slice {

@@ -34,15 +34,17 @@ struct alignas(128) Shared {
   int histogram[kBins];
   int2 group_totals[kMaxParts][kWarp];
   uint2 finalists[kMaxFinalists];
-  uint32_t losers[kMaxFinalists];
+  union {
+    SampleScratch<kThreads> sample;
+    uint32_t losers[kMaxFinalists];
+  };
   uint32_t warp_totals[kThreads / kWarp];
   Mbarrier totals_landed;
   Mbarrier finalists_landed;
-  Opening opening;
+  LinearBinning opening;
   int guess_was_wrong;
   Extent extent;
   Located located;
-  BroadSample broad_sample;
   Members members;
   RowOutput output;
 
