@@ -7,9 +7,9 @@
 //     P = softmax weights of S              O = O * decay + P V for tile t - 1
 //
 //   Barrier    Arrives  Waits    What it guards
-//   kKeysRead  scoring  value    nothing: it puts the sum under the softmax, not beside the
-//   products kTraded    scoring  scoring  the partner's half of S is written end_step   all all the
-//   next tile holds operands, and P and decay are written
+//   kKeysRead  scoring  value    nothing: it puts the sum under the softmax, not the products
+//   kTraded    scoring  scoring  the partner's half of S is written
+//   end_step   all      all      the next tile holds operands, and P and decay are written
 //
 // With a decoder, one barrier of the whole block stands for the first two.
 #include "impl/ops/sparse_attention/cuda/mma64/gather.cuh"
@@ -94,6 +94,8 @@ __device__ __forceinline__ void sum_segment(const TiledAttention& task, Shared<k
   release_dependents();
   gatherer.entry = gatherer.tiles.fetch(gatherer.tiles.column(0, gatherer.key()));
   gatherer.tiles.read_lengths();
+  gatherer.tiles.end = uniform(gatherer.tiles.end);
+  gatherer.tiles.first_end = uniform(gatherer.tiles.first_end);
   gatherer.start(gatherer.locate(0, 0));
   if constexpr (kDecodes) gatherer.start(gatherer.locate(1, 0));
 #pragma unroll(kDecodes ? 1 : 2)
@@ -108,7 +110,7 @@ __device__ __forceinline__ void sum_segment(const TiledAttention& task, Shared<k
     end_step();
   }
 
-  const int count = shared.tiles_to_do();
+  const int count = uniform(shared.tiles_to_do());
   float sums[kScoreWarps][kWarpDims / 2] = {};
 #pragma unroll 1
   for (int tile = 0, stage = 0; tile < count; ++tile, stage = shared.after(stage)) {
@@ -141,10 +143,11 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ti
   extern __shared__ __align__(128) std::byte dynamic_shared[];
   auto& shared = *reinterpret_cast<Shared<kDecoder>*>(dynamic_shared);
   take_share<kKeys>(task, shared.share, shared.estimates);
-  if (shared.share.empty()) return wait_for_inputs();
+  if (__any_sync(kAllLanes, shared.share.empty())) return wait_for_inputs();
   const auto for_each_row = [&](auto attend_to) {
-    for (int row = shared.share.first.row; row <= shared.share.last.row; ++row) {
-      if (row > shared.share.first.row) end_step();
+    const int first = uniform(shared.share.first.row);
+    for (int row = first; row <= uniform(shared.share.last.row); ++row) {
+      if (row > first) end_step();
       attend_to(row);
     }
   };
