@@ -8,14 +8,14 @@ PrefillPath: TypeAlias = Literal["dense", "widened", "direct"]
 _LATENT_DIM, _ROPE_DIM = 512, 64
 
 # What a Hopper GPU does in a microsecond. `python -m bench.prefill_rates` measures these.
-_NEW_PRODUCTS = 276e6  # Multiply-adds of extend_attention with `selected`, over the chunk's keys.
-_PREFIX_PRODUCTS = 227e6  # The same over the prefix, which it finds through a table.
-_PROJECTED_PRODUCTS = 325e6
-_JOINED_HEADS = 1540  # Heads' keys of 192 that are joined to their RoPE part.
-_FOLDED_HEADS = 1130  # Heads' queries that are folded into latents, and whose results are unfolded.
-_LOADED_ROWS = 1350
+_NEW_PRODUCTS = 272e6  # Multiply-adds of extend_attention with `selected`, over the chunk's keys.
+_PREFIX_PRODUCTS = 219e6  # The same over the prefix, which it finds through a table.
+_PROJECTED_PRODUCTS = 322e6
+_JOINED_HEADS = 1520  # Heads' keys of 192 that are joined to their RoPE part.
+_FOLDED_HEADS = 1160  # Heads' queries that are folded into latents, and whose results are unfolded.
+_LOADED_ROWS = 1310
 # The keys that sparse_attention reads for up to so many heads, from floats and from bytes.
-_SPARSE_KEYS = {16: (5130, 6110), 32: (4900, 3540), 64: (4780, 3450), 128: (2430, 1610)}
+_SPARSE_KEYS = {16: (5060, 7650), 32: (4990, 3430), 64: (4860, 3320), 128: (2460, 1580)}
 
 _LAUNCH_MICROSECONDS = 5
 _DENSE_TILE_ROWS = 128
