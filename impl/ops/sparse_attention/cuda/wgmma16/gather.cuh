@@ -23,9 +23,7 @@ class Gatherer {
       if (first_key_ == 0) shared_.labels[stage()].row = kNoRow;
       shared_.landed[stage()].arrive();
     }
-    // This leaves no barrier with some of its arrivals.
-    ++turn_;
-    wait_for_stage();
+    wait_for_all_copies();
   }
 
  private:
@@ -35,7 +33,7 @@ class Gatherer {
 
   __device__ __forceinline__ int stage() const { return turn_ % kStages; }
   __device__ __forceinline__ void wait_for_stage() const {
-    if (turn_ >= kStages) barrier_sync(kFreed + stage(), 2 * kThreads);
+    shared_.freed[stage()].wait(static_cast<int>(turn_ / kStages) - 1);
   }
 
   __device__ __forceinline__ static const std::byte* entry_at(const TiledPool& pool, int row,

@@ -13,8 +13,8 @@
 //
 //   Barrier     Arrives                  Waits       What it guards
 //   landed[s]   gathering warps, copies  attending   stage s holds its rows and its label
-//   kFreed + s  attending warps          gathering   all have left stage s
-//   kAttending  attending warps          the same    Q is written; P may be; so are the totals
+//   freed[s]    one attending thread     gathering   all have left stage s
+//   kAttending  attending warps          the same    Q is written; all have left a tile; the totals
 //   kWeighed    attending warps          the same    P is written; whether the origin has to move
 //   kRaised     attending warps          the same    each warp's wish for a new origin is written
 #include "impl/ops/sparse_attention/cuda/wgmma16/gather.cuh"
@@ -36,15 +36,16 @@ __device__ __forceinline__ void attend_segments(const TiledAttention& task,
     wait_for_inputs();
     release_dependents();
     products.prepare_query();
+    barrier_sync(kAttending, kThreads);
     for (;; ++turn) {
       const int stage = turn % kStages;
-      barrier_sync(kAttending, kThreads);
       shared.landed[stage].wait(turn / kStages);
       const TileLabel& label = shared.labels[stage];
       const uint32_t present = label.present[threadIdx.x / kWarp];
       if (__any_sync(kAllLanes, label.row != row)) break;
       products.attend(stage, present);
-      barrier_arrive(kFreed + stage, 2 * kThreads);
+      barrier_sync(kAttending, kThreads);
+      shared.freed[stage].arrive_if(threadIdx.x == 0);
     }
     products.finish();
   }
@@ -57,6 +58,7 @@ __global__ void __launch_bounds__(2 * kThreads, kResident)
   auto& shared = *reinterpret_cast<typename S::Shared*>(dynamic_shared);
   if (thread_id() == kWarp) {
     for (Mbarrier& landed : shared.landed) landed.init(kWarps);
+    for (Mbarrier& freed : shared.freed) freed.init(1);
     fence_async_proxy();
   }
   take_share<kKeys>(task, shared.share, shared.estimates);

@@ -14,8 +14,8 @@ inline constexpr int kPanelDims = 64;
 // 16 heads by 64 dims of Q, or by a tile's keys of P.
 inline constexpr int kPanelBytes = kHeads * 2 * kPanelDims;
 
-// kernel.cu has the table. kFreed is the first of kStages.
-enum Barrier { kAttending = 1, kWeighed, kRaised, kFreed };
+// kernel.cu has the table.
+enum Barrier { kAttending = 1, kWeighed, kRaised };
 
 inline constexpr int kNoRow = INT32_MAX;  // In the label that follows the last tile.
 
@@ -43,6 +43,7 @@ struct Shape : StagedRow<DType::kF16, FormatSet{1U << kFormatIndex}> {
     float origins[kWarps][kHeads];
     float query_units[kHeads];
     Mbarrier landed[kStages];
+    Mbarrier freed[kStages];
     Share share;
   };
 };
