@@ -88,10 +88,8 @@ __device__ __forceinline__ void attend_segment(const TiledAttention& task,
     }
   };
   const Entry entry = tiles.fetch(first_entry, tiles.column(0, thread_id()));
-  // The loads of Q hold up the slots and the copies. Only a Q that must be converted goes first.
-  if constexpr (S::kQuantised) products.load_query(query_rows);
+  products.load_query(query_rows);
   start_window(entry);
-  if constexpr (!S::kQuantised) products.load_query(query_rows);
   // Inside the loop, this would leave Q in the registers of its loads, to be moved for every mma.
   products.prepare_query();
   while (true) {

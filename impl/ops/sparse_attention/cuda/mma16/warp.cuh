@@ -127,19 +127,24 @@ struct WarpAttention {
     }
   }
 
-  // Over codes, tiles 2j and 2j + 1 of `out` are the even and the odd of 16 dims.
+  // Every lane takes part, and `row` may be null. Over codes, tiles 2j and 2j + 1 of `out` are the
+  // even and the odd of 16 dims.
   template <DType kOut>
   __device__ __forceinline__ void store_values(std::byte* row, int half, float factor) const {
-    const float* x = out + 2 * half;
+    if constexpr (!S::kQuantised) {
+      store_row<kOut>(ixa::advance(row, 32 * kSteps * warp), out, half, factor, lane_id());
+    } else if (row != nullptr) {
+      const float* x = out + 2 * half;
 #pragma unroll
-    for (int step = 0; step < kSteps + S::kSumsTail; ++step, x += 8) {
-      const int dim = step < kSteps ? 16 * (kSteps * warp + step) : kTailDim + 16 * warp;
-      if (S::kQuantised && step < kSteps) {
-        store_quad<kOut>(row, dim + lane_id() % 4 * 4,
-                         {x[0] * factor, x[4] * factor, x[1] * factor, x[5] * factor});
-      } else {
-        store_pair<kOut>(row, dim + lane_id() % 4 * 2, x[0] * factor, x[1] * factor);
-        store_pair<kOut>(row, dim + lane_id() % 4 * 2 + 8, x[4] * factor, x[5] * factor);
+      for (int step = 0; step < kSteps + S::kSumsTail; ++step, x += 8) {
+        const int dim = step < kSteps ? 16 * (kSteps * warp + step) : kTailDim + 16 * warp;
+        if (step < kSteps) {
+          store_quad<kOut>(row, dim + lane_id() % 4 * 4,
+                           {x[0] * factor, x[4] * factor, x[1] * factor, x[5] * factor});
+        } else {
+          store_pair<kOut>(row, dim + lane_id() % 4 * 2, x[0] * factor, x[1] * factor);
+          store_pair<kOut>(row, dim + lane_id() % 4 * 2 + 8, x[4] * factor, x[5] * factor);
+        }
       }
     }
   }
@@ -157,8 +162,7 @@ struct WarpAttention {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float of_half = __shfl_sync(kAllLanes, factor, i, 4);
-        if (std::byte* row = row_of(head(i)); row != nullptr)
-          store_values<decltype(type)::value>(row, i, of_half);
+        store_values<decltype(type)::value>(row_of(head(i)), i, of_half);
       }
     };
     float factor = results.normaliser(head(half), origin, sum) * shortfall;
