@@ -28,8 +28,6 @@ constexpr int kChunk = 8;
 constexpr int kMaxTeams = kThreads / kWarp;
 constexpr int kRun = 4;
 
-__device__ uint4 kZeros = {};
-
 // A softmax over some of an entry's terms, in each dim of a run. The weights are exp(logit - top).
 template <int kCount>
 struct Pooled {
@@ -76,21 +74,26 @@ class Chunk {
         first_(first),
         present_(__ballot_sync(kAllLanes, found.value != nullptr)) {}
 
-  // What is absent is read as zeros, so that no load needs a predicate.
   __device__ __forceinline__ EntryTerm locate(int j) const {
-    const bool wanted = (present_ >> j & 1) != 0 && first_ < p_.dim;
     const auto run = [&](const std::byte* of_lanes, const Rows& tensor) {
-      const std::byte* from = from_lane(of_lanes, j) + first_ * size_of(dtype(tensor));
-      return wanted && tensor ? from : reinterpret_cast<const std::byte*>(&kZeros);
+      return from_lane(of_lanes, j) + first_ * size_of(dtype(tensor));
     };
     return {run(found_.value, p_.value), run(found_.gate, p_.gate), run(found_.bias, p_.bias)};
   }
 
-  // `runs` is what locate(j) gave.
+  // These two take what locate(j) gave.
+  __device__ __forceinline__ void prefetch(int j, const EntryTerm& runs) const {
+    if (wants(j)) prefetch_line(runs.value);
+    if (wants(j) && p_.gate) prefetch_line(runs.gate);
+    if (wants(j) && p_.bias) prefetch_line(runs.bias);
+  }
   __device__ __forceinline__ void load(int j, const EntryTerm& runs) {
-    values_[j].load(runs.value, dtype(p_.value));
-    gates_[j].load(runs.gate, dtype(p_.gate));
-    biases_[j].load(runs.bias, dtype(p_.bias));
+    const auto load = [&](RawRun<kCount>& run, const std::byte* from, const Rows& tensor) {
+      if (wants(j) && tensor) run.load(from, dtype(tensor));
+    };
+    load(values_[j], runs.value, p_.value);
+    load(gates_[j], runs.gate, p_.gate);
+    load(biases_[j], runs.bias, p_.bias);
   }
 
   __device__ __forceinline__ Pooled<kCount> pool() const {
@@ -124,6 +127,10 @@ class Chunk {
  private:
   __device__ __forceinline__ static DType dtype(const Rows& rows) {
     return kAllF32 ? DType::kF32 : rows.dtype;
+  }
+
+  __device__ __forceinline__ bool wants(int j) const {
+    return (present_ >> j & 1) != 0 && first_ < p_.dim;
   }
 
   const CompressParams& p_;
@@ -222,7 +229,7 @@ __device__ __forceinline__ bool make_guessed_entry(const CompressParams& p, int6
 #pragma unroll
   for (int j = 0; j < kChunk; ++j) {
     runs[j] = chunk.locate(j);
-    for (const std::byte* run : {runs[j].value, runs[j].gate, runs[j].bias}) prefetch_line(run);
+    chunk.prefetch(j, runs[j]);
   }
   std::byte* out = p.out.row(row) + first * size_of(p.out.dtype);
   settle_firmly(out);
@@ -357,14 +364,14 @@ __global__ void __launch_bounds__(kWarp)
 
 template <int kCount, bool kAllF32, typename Unit>
 void enqueue_both(const Call& call, const CompressParams& p) {
-  constexpr int kWarpsOfOneTeam = 4;
   constexpr int kBlocksPerSm = 4;  // Fewer blocks than this take one row each.
   constexpr int kSavingWarpsPerSm = 8;
   const int multiprocessors = call.device.multiprocessors;
   const bool small = p.tokens <= multiprocessors;
   const int teams = smaller(ceil_div(p.terms(), kChunk), kMaxTeams);
   const int warps = ceil_div(p.dim, kCount * kWarp);
-  const int warps_each = teams > 1 ? 1 : smaller(warps, kWarpsOfOneTeam);
+  // A small call has smaller blocks, which spread its loads over more multiprocessors.
+  const int warps_each = teams > 1 ? 1 : smaller(warps, small ? 2 : 4);
   const int stretches = ceil_div(warps, warps_each);
   const int64_t spare = small ? 1 : p.tokens * stretches / (kBlocksPerSm * multiprocessors);
   const int rows_each = larger<int64_t>(1, smaller(spare, smaller<int64_t>(p.ratio.value, kWarp)));
