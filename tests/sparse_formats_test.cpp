@@ -1,4 +1,6 @@
 // sparse_attention over every format of cache, one or two at a time.
+#include <algorithm>
+
 #include "cases/sparse_attention.h"
 #include "suite.h"
 
@@ -170,6 +172,18 @@ TIER_TEST(SparseAttention, ScalesFarApartOrNan) {
       expect_right_on(heads, device, c);
     }
   }
+}
+
+// 256 times such a scale is past fp32, though its product with a small code is not.
+TIER_TEST(SparseAttention, HugeScalesOverTinyCodes) {
+  Maker make;
+  const auto layout = ByteRow::of(IXA_CACHE_FORMAT_MXFP8, 512, 0);
+  SparseAttention c(make, shape_of(device, 16, IXA_CACHE_FORMAT_MXFP8));
+  c.query.fill(0);
+  const int64_t slot = c.slots.integer(0, 7);
+  std::fill_n(layout.codes_at(c.cache, slot), 512, 1);
+  for (int64_t g = 0; g < layout.groups(); ++g) *layout.scale_at(c.cache, slot, g) = 248;
+  expect_right_on(16, device, c);
 }
 
 TIER_TEST(SparseAttention, ANanCodeReachesTheResult) {
