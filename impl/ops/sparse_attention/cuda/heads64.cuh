@@ -44,6 +44,15 @@ struct TileCount {
     barrier_sync(number, kScoreThreads);
   }
 
+  // The same with no barrier. A warp may search although another has found the last key.
+  template <int kKeys>
+  __device__ __forceinline__ void find(KeyTiles<kKeys> tiles, int last_sign) {
+    const int column = max(tiles.end - 1 - static_cast<int>(thread_id()), tiles.first_column);
+    tiles.read_lengths();
+    const bool found = last_sign >= 0 && tiles.counts(column);
+    publish(tiles, __any_sync(kAllLanes, found) ? (found ? column : -1) : search(tiles));
+  }
+
   // After a barrier.
   __device__ __forceinline__ int get() const {
     return __reduce_max_sync(kAllLanes, by_warp[lane_id() % kScoreWarps]);

@@ -127,7 +127,7 @@ __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared
   release_dependents();
   const int last_sign = TileCount::fetch_last(tiles);
   const Queries queries(task, shared, row);
-  shared.tile_count.find(tiles, last_sign, kTraded);
+  shared.tile_count.find(tiles, last_sign);
   if constexpr (kDecoder != Decoder::kCopy) barrier_of_block();
   end_step();
 
