@@ -173,6 +173,8 @@ class Planner {
 
   // The same plan in one wave of blocks, which the device may divide otherwise.
   Plan divided_on_device(Plan plan) const {
+    // Neighbouring rows, which may be drafts with many keys in common, then run at the same time.
+    if (plan.parts == 0) plan = interleaved(plan);
     if (plan.shares > capacity(resident_)) {
       plan.division.quota = ceil_div(plan.shares, capacity(resident_));
     }
