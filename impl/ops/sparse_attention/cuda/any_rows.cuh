@@ -132,10 +132,10 @@ __device__ __forceinline__ void prefetch_key(const TiledAttention& task, int poo
 }
 
 // Likewise, for a multiple of four lanes. Calls keep(dim, octet) for the lane's share of a row of a
-// tile.
+// tile, with zeros up to at least `tile_dims`.
 template <DType kType, Widening kWidening, typename Keep>
 __device__ __forceinline__ void decode_key(const TiledAttention& task, int pool, int slot, int lane,
-                                           int lanes, Keep keep) {
+                                           int lanes, int tile_dims, Keep keep) {
   const Format& format = task.p.pools[pool].cache.format;
   const TiledPool& from = task.pools[pool];
   const std::byte* data = from.row(max(slot, 0));
@@ -167,6 +167,7 @@ __device__ __forceinline__ void decode_key(const TiledAttention& task, int pool,
   }
 #pragma unroll
   for (int first = 0; first < kTileDims; first += 16 * lanes) {
+    if (first >= tile_dims) break;
     const int dim = first + 16 * lane;
     if (dim < dims || dim >= kTileDims) continue;
     keep(dim, uint4{});

@@ -93,7 +93,7 @@ struct Gatherer {
       });
     } else {
       decode_key<kType, Widening::kSoftware>(
-          task, pool, shared.slots[tile & (kSlotTiles - 1)][key()], part(), kLanes,
+          task, pool, shared.slots[tile & (kSlotTiles - 1)][key()], part(), kLanes, kTileDims,
           [&](int dim, uint4 octet) { store16_shared(to + 2 * dim, octet); });
     }
     __syncwarp();

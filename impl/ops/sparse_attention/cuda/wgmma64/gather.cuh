@@ -235,7 +235,8 @@ struct Gatherer {
     const uint32_t to = lane_row(stage);
     if constexpr (S::kDecoder == Decoder::kAny) {
       decode_key<S::kType, Widening::kHardware>(
-          task, note.pool, note.of_key, lane_id() % 4, 4, [&](unsigned dim, uint4 octet) {
+          task, note.pool, note.of_key, lane_id() % 4, 4,
+          is_narrow<S>(task) ? kNarrowDims : kTileDims, [&](unsigned dim, uint4 octet) {
             store16_shared((to ^ 2 * dim % kLineBytes) + dim / kPanelDims * kPanelBytes, octet);
           });
     } else if constexpr (S::kDecodes) {

@@ -28,8 +28,6 @@ namespace ixa::cuda::sparse_attention {
 namespace wgmma64 {
 namespace {
 
-constexpr int kHalfDims = kValueDims / 2;
-
 // Through a stage that is free, so that a warp stores whole lines. A bulk store takes longer, but
 // leaves the warp free. It has the stage until wait_for_store_reads().
 template <typename S>
@@ -142,7 +140,8 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
     for (;; turn = turn.next()) {
       if (tile >= -1) shared.scored[turn.stage].wait(turn.phase);
       if (tile == -1) count = shared.tile_turns(has_next);
-      if (tile >= 0) start_sum<S>(shared, turn.stage, half, out);
+      if (tile >= 0 && !(half == 1 && is_narrow<S>(task)))
+        start_sum<S>(shared, turn.stage, half, out);
       // The tile decoded last is released only now, so that its scoring runs under the next
       // decoding.
       if constexpr (S::kDecodes) {

@@ -19,6 +19,16 @@ inline constexpr int kValuePanels = kValueDims / kPanelDims;
 inline constexpr int kTailPanel = kValuePanels * kPanelBytes;
 inline constexpr int kTileBytes = kTailPanel + kPanelBytes;
 
+// With Decoder::kAny, the tiles of a call whose rows are this narrow end at kNarrowDims. The later
+// panels are neither filled nor read, and the second value warpgroup has nothing to sum.
+inline constexpr int kHalfDims = kValueDims / 2;
+inline constexpr int kNarrowDims = kHalfDims + kTailDims;
+
+template <typename S>
+__device__ __forceinline__ bool is_narrow(const TiledAttention& task) {
+  return S::kDecoder == Decoder::kAny && task.p.dim <= kNarrowDims && task.p.value_dim <= kHalfDims;
+}
+
 enum Barrier { kScoreWarpsDone = 1, kValueWarpsDone };
 
 // An instance of the kernel. Without kHasTail, rows end at kValueDims.

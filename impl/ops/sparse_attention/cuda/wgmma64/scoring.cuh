@@ -32,6 +32,21 @@ struct Queries {
     }
   }
 
+  // Of the first kNarrowDims.
+  __device__ __forceinline__ void score_narrow(const Shared& shared, int stage,
+                                               float (&products)[kKeys / 2]) const {
+    const auto keys = SharedOperand::at(shared_address(shared.tiles[stage])).opaque();
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kNarrowDims / 16; ++step) {
+      wgmma<S::kType>(products, held[step], keys + (step / 4 * kPanelBytes + step % 4 * 32),
+                      step > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin(products);
+  }
+
   // Calls release() when most of the products have been issued.
   template <typename Release>
   __device__ __forceinline__ void score(const Shared& shared, int stage,
@@ -113,11 +128,15 @@ __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared
       fence_async_proxy();
     }
     float products[kKeys / 2];
-    queries.score(shared, turn.stage, products, [&] {
-      if constexpr (kDefer) {
-        shared.scored[turn.last_stage()].arrive_if(tile > 0 && tile != failed_tile);
-      }
-    });
+    if (is_narrow<S>(task)) {
+      queries.score_narrow(shared, turn.stage, products);
+    } else {
+      queries.score(shared, turn.stage, products, [&] {
+        if constexpr (kDefer) {
+          shared.scored[turn.last_stage()].arrive_if(tile > 0 && tile != failed_tile);
+        }
+      });
+    }
 
     const auto keep_decay = [&](const float(&decay)[2]) {
       if (lane_id() % 4 == 0)
