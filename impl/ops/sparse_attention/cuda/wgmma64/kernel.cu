@@ -17,7 +17,7 @@
 //   kScoreWarpsDone  scoring  scoring  Q is taken out; later, all have read a tile's tail
 //   scored[s]        scoring  value    Q has left stage s and tile_count is set, or s holds P
 //   kValueWarpsDone  value    value    all have summed a tile, or written O: its stage is free
-//   normalised       scoring  value    the segment's normalisers are set
+//   normalised[i]    scoring  value    the segment's normalisers are set
 //
 // For the first Q, the scoring warps arrive at filled[0] in place of the value warps.
 #include "impl/cuda/ptx/bulk_store.cuh"
@@ -195,7 +195,7 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
       note = copy.note;
       if (++tile == count) break;
     }
-    shared.normalised.wait(segment);
+    shared.normalised[!has_next].wait(has_next ? segment : 0);
     const Results results(task, shared.share.of_row(task, row));
     const float* normalisers = shared.factors[turn.next().stage].normalisers;
     if (runs_on) {
@@ -216,7 +216,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ti
   extern __shared__ __align__(1024) std::byte dynamic_shared[];
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
   if (thread_id() == kWarp) {
-    shared.normalised.init(kScoreThreads);
+    for (Mbarrier& normalised : shared.normalised) normalised.init(kScoreThreads);
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       shared.filled[stage].init(kValueThreads);

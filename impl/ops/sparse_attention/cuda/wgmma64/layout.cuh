@@ -63,7 +63,9 @@ struct Shared {
   uint64_t present[kStages];
   Mbarrier filled[kStages];
   Mbarrier scored[kStages];
-  Mbarrier normalised;
+  // The last segment has the second. It may have no tile, and then the scoring warps can finish it
+  // before the value warps have seen the end of the one before.
+  Mbarrier normalised[2];
   TileCount tile_count;
   Share share;
 

@@ -168,7 +168,8 @@ __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared
   }
   shared.filled[turn.stage].wait(turn.phase);
   softmax.finish(Results(task, shared.share.of_row(task, row)),
-                 shared.factors[turn.stage].normalisers, [&] { shared.normalised.arrive(); });
+                 shared.factors[turn.stage].normalisers,
+                 [&] { shared.normalised[row == shared.share.last.row].arrive(); });
 }
 
 }  // namespace ixa::cuda::sparse_attention::wgmma64
