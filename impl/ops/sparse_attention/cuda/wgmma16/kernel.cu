@@ -13,7 +13,7 @@
 //
 //   Barrier     Arrives                  Waits       What it guards
 //   landed[s]   gathering warps, copies  attending   stage s holds its rows and its label
-//   freed[s]    one attending thread     gathering   all have left stage s
+//   freed[s]    attending warps          gathering   all have left stage s
 //   kAttending  attending warps          the same    Q is written; all have left a tile; the totals
 //   kWeighed    attending warps          the same    P is written; whether the origin has to move
 //   kRaised     attending warps          the same    each warp's wish for a new origin is written
@@ -44,8 +44,8 @@ __device__ __forceinline__ void attend_segments(const TiledAttention& task,
       const uint32_t present = label.present[threadIdx.x / kWarp];
       if (__any_sync(kAllLanes, label.row != row)) break;
       products.attend(stage, present);
+      shared.freed[stage].arrive();
       barrier_sync(kAttending, kThreads);
-      shared.freed[stage].arrive_if(threadIdx.x == 0);
     }
     products.finish();
   }
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(2 * kThreads, kResident)
   auto& shared = *reinterpret_cast<typename S::Shared*>(dynamic_shared);
   if (thread_id() == kWarp) {
     for (Mbarrier& landed : shared.landed) landed.init(kWarps);
-    for (Mbarrier& freed : shared.freed) freed.init(1);
+    for (Mbarrier& freed : shared.freed) freed.init(kThreads);
     fence_async_proxy();
   }
   take_share<kKeys>(task, shared.share, shared.estimates);
