@@ -76,12 +76,13 @@ struct PanelTile {
   }
 
   // The two steps for rows of any size and alignment that fit the tile; see realign.cuh. Lane r
-  // holds the address of row first_row + r % kCount, and then its head.
+  // holds the address of row first_row + r % kCount.
   template <int kCount>
   __device__ __forceinline__ static void start_misaligned(uint32_t tile, int first_row,
                                                           const std::byte* source, int bytes) {
     const int offset = fresh_lane_id() % 8 * kChunkBytes;
     const RowBody own = RowBody::of(source, bytes);
+    RowTail::prefetch(source, bytes);
     for_own_rows<kCount>(tile, first_row, [&](int r, uint32_t to) {
       const RowBody body = {row_of_lane(own.data, r) + offset,
                             __shfl_sync(kAllLanes, own.bytes, r) - offset};
@@ -96,14 +97,16 @@ struct PanelTile {
   // kLater groups of copies were committed in between.
   template <int kCount, int kLater = 0>
   __device__ __forceinline__ static void finish_misaligned(uint32_t tile, int first_row,
-                                                           const RowHead& head, int bytes) {
+                                                           const std::byte* source, int bytes) {
+    const RowHead head(source, bytes);
+    const RowTail tail(source, bytes);
     const unsigned lane = fresh_lane_id();
     const int chunks = ceil_div(bytes, kChunkBytes);
     const int share = ceil_div(chunks, kWarp / kCount);
     const int first = lane / kCount * share;
     const uint32_t row = tile + swizzled(first_row + lane % kCount, 0);
     wait_for_copies<kLater>();
-    head.restore(first, min(first + share, chunks),
+    head.restore(tail, first, min(first + share, chunks),
                  [&](unsigned i) { return (row ^ i % 8 * kChunkBytes) + i / 8 * kPanelBytes; });
   }
 
@@ -114,7 +117,7 @@ struct PanelTile {
                                                         const std::byte* source, int bytes) {
     source = row_of_lane(source, lane_id() % kCount);
     start_misaligned<kCount>(tile, first_row, source, bytes);
-    finish_misaligned<kCount>(tile, first_row, {source, bytes}, bytes);
+    finish_misaligned<kCount>(tile, first_row, source, bytes);
   }
 
   // Calls visit(r, address) with this lane's chunk of the first panel, for its rows r among the

@@ -1,9 +1,12 @@
 // Copies rows at any address into shared memory by cp.async of 16 bytes, reading no byte outside
 // them.
 //
-// A row's head is its bytes before the first multiple of 16, and its body is the rest. The body is
-// copied to where the row belongs, and the head goes to registers. Once the body has landed, a lane
-// shifts it in place to make room for the head.
+// A row's head is its bytes before the first multiple of 16, and its body is the rest. The body's
+// whole chunks are copied to where the row belongs. The head goes to registers, and so does the
+// tail, which is what the chunks leave. Once they have landed, a lane adds the tail and shifts the
+// body in place to make room for the head.
+//
+// cp.async could copy a part of a chunk, but compute-sanitizer takes that for a read of all of it.
 #pragma once
 
 #include "impl/cuda/ptx/copy.cuh"
@@ -25,12 +28,49 @@ struct RowBody {
     return {row + head_bytes(row), row != nullptr ? bytes - head_bytes(row) : 0};
   }
 
-  // Starts copying the chunk at `offset`, with zeros for what lies past the end.
+  // Starts copying the chunk at `offset`, or zeros unless it is whole.
   __device__ __forceinline__ void copy_chunk(uint32_t to, int offset) const {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(data + offset),
-                 "r"(max(min(bytes - offset, kChunkBytes), 0))
-                 : "memory");
+    copy16_async(to, data + offset, bytes - offset >= kChunkBytes);
   }
+};
+
+class RowTail {
+ public:
+  // Starts the loads, which are the tail's aligned pieces of 8, 4, 2 and 1 bytes. A null row has
+  // none.
+  __device__ __forceinline__ RowTail(const std::byte* row, int bytes) {
+    const RowBody body = RowBody::of(row, bytes);
+    body_bytes_ = max(body.bytes, 0);
+    if (has(8)) eight_ = __ldca(reinterpret_cast<const uint2*>(body.data + (body_bytes_ & -16)));
+    if (has(4)) four_ = __ldca(reinterpret_cast<const uint32_t*>(body.data + (body_bytes_ & -8)));
+    if (has(2)) two_ = __ldca(reinterpret_cast<const uint16_t*>(body.data + (body_bytes_ & -4)));
+    if (has(1)) one_ = __ldca(reinterpret_cast<const uint8_t*>(body.data + (body_bytes_ & -2)));
+  }
+
+  // For a caller that has no registers for the tail until later.
+  __device__ __forceinline__ static void prefetch(const std::byte* row, int bytes) {
+    if (row != nullptr) prefetch_line(row + bytes - 1);
+  }
+
+  // Stores its chunk of the body, followed by zeros, if that is one of first..end - 1.
+  template <typename Address>
+  __device__ __forceinline__ void store(int first, int end, Address address) const {
+    const int chunk = body_bytes_ / kChunkBytes;
+    if (!has(kChunkBytes - 1) || chunk < first || chunk >= end) return;
+    const uint32_t word = has(2) ? two_ | one_ << 16 : one_;
+    const uint2 pair = has(4) ? uint2{four_, word} : uint2{word, 0};
+    store16_shared(address(chunk), has(8) ? uint4{eight_.x, eight_.y, pair.x, pair.y}
+                                          : uint4{pair.x, pair.y, 0, 0});
+  }
+
+ private:
+  __device__ __forceinline__ bool has(int pieces) const { return (body_bytes_ & pieces) != 0; }
+
+  int body_bytes_;
+  uint2 eight_ = {};
+  uint32_t four_ = 0;
+  uint32_t two_ = 0;
+  uint32_t one_ = 0;
 };
 
 class RowHead {
@@ -52,7 +92,10 @@ class RowHead {
   // The whole warp calls it, after a wait for its copies, and several lanes may share a row.
   // With kVaried, the rows' heads are expected to differ, and lanes do not branch on them.
   template <bool kVaried = false, typename Address>
-  __device__ __forceinline__ void restore(int first, int end, Address address) const {
+  __device__ __forceinline__ void restore(const RowTail& tail, int first, int end,
+                                          Address address) const {
+    __syncwarp();
+    tail.store(first, end, address);
     __syncwarp();
     if (size_ == 0) end = 0;
     const uint4 before = first > 0 && first < end ? load16_shared(address(first - 1)) : as_chunk();

@@ -5,25 +5,33 @@
 
 namespace ixa::cuda::sparse_attention {
 
-// Words at any alignment, through the aligned words that hold their bytes.
+// Words at any alignment, through the aligned words that hold their bytes. It reads no byte after
+// them.
 template <int kWords>
 struct LooseWords {
-  uint32_t held[kWords + 1] = {};
+  uint32_t held[kWords] = {};
+  uint32_t rest = 0;  // The bytes after the last aligned word.
+  int words = 0;
   int shift = 0;
 
   // The first `count`. `misalignment` has every low bit that the address or the size in bytes has,
   // and should be the same in all lanes. Wider loads make fewer requests of L1.
   __device__ __forceinline__ void read(const std::byte* at, int count, unsigned misalignment) {
+    words = count;
     if (kWords % 4 == 0 && misalignment % 16 == 0) return read_as<uint4>(at, count);
     if (kWords % 2 == 0 && misalignment % 8 == 0) return read_as<uint2>(at, count);
     shift = reinterpret_cast<uintptr_t>(at) % 4 * 8;
 #pragma unroll
-    for (int i = 0; i <= kWords; ++i) {
-      if (i < count + (shift != 0)) held[i] = load<uint32_t>(at - shift / 8 + 4 * i);
+    for (int i = 0; i < kWords; ++i) {
+      if (i < count) held[i] = load<uint32_t>(at - shift / 8 + 4 * i);
+    }
+    if (shift >= 16) rest = load<uint16_t>(at - shift / 8 + 4 * count);
+    if (shift % 16 != 0) [[unlikely]] {
+      rest |= uint32_t{load<uint8_t>(at + 4 * count - 1)} << (shift - 8);
     }
   }
   __device__ __forceinline__ uint32_t operator[](int i) const {
-    return __funnelshift_r(held[i], held[i + 1], shift);
+    return __funnelshift_r(held[i], i + 1 < min(words, kWords) ? held[i + 1] : rest, shift);
   }
 
  private:

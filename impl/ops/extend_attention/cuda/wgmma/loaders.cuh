@@ -65,7 +65,7 @@ __device__ __forceinline__ void copy_misaligned_queries(const ExtendAttentionPar
       return Queries::template gather<kRun>(tile, first, source, bytes);
     }
     Queries::template start_misaligned<kRun>(tile, first, source, bytes);
-    Queries::template finish_misaligned<kRun>(tile, first, {source, bytes}, bytes);
+    Queries::template finish_misaligned<kRun>(tile, first, source, bytes);
   });
 }
 
@@ -80,17 +80,16 @@ __device__ __forceinline__ void copy_misaligned_tiles(const ExtendAttentionParam
   const int row = loader.warp * kRun;
   const int key_bytes = p.dim * kNumberBytes;
   const int value_bytes = p.value_dim * kNumberBytes;
-  const std::byte* key = loader.address(p.key_cache, p.key, first_key, place);
-  S::Keys::template start_misaligned<kRun>(pipe.keys(filling), row, key, key_bytes);
-  const RowHead key_head(key, key_bytes);
+  const auto key = [&] { return loader.address(p.key_cache, p.key, first_key, place); };
+  S::Keys::template start_misaligned<kRun>(pipe.keys(filling), row, key(), key_bytes);
+  if (place >= 0) prefetch_line(key());  // No registers are left for the heads.
   pipe.value_ring.wait_for_room(filling);
   const auto value = [&] { return loader.address(p.value_cache, p.value, first_key, place); };
-  if (place >= 0) prefetch_line(value());  // No registers are left for its head.
+  if (place >= 0) prefetch_line(value());
   S::Values::template start_misaligned<kRun>(pipe.values(filling), row, value(), value_bytes);
-  S::Keys::template finish_misaligned<kRun, 1>(pipe.keys(filling), row, key_head, key_bytes);
+  S::Keys::template finish_misaligned<kRun, 1>(pipe.keys(filling), row, key(), key_bytes);
   pipe.key_ring.publish_stores(filling);
-  S::Values::template finish_misaligned<kRun>(pipe.values(filling), row, {value(), value_bytes},
-                                              value_bytes);
+  S::Values::template finish_misaligned<kRun>(pipe.values(filling), row, value(), value_bytes);
 }
 
 // kAligned is Plan::aligned.

@@ -54,11 +54,17 @@ __device__ __forceinline__ uint32_t chunk_address(Panels panels, int row, unsign
          panel_offset<kLine>(row, chunk % kLineChunks);
 }
 
+// A lane's row between the two steps below.
+struct StartedRow {
+  const std::byte* source = nullptr;
+  RowHead head;
+};
+
 // The two steps of copy_rows() at any alignment; see realign.cuh. Lane r restores row r, which
 // spreads adjacent lanes over the banks.
 template <int kLine>
-__device__ __forceinline__ RowHead start_misaligned_rows(Panels to, int panels,
-                                                         const std::byte* own_row, int bytes) {
+__device__ __forceinline__ StartedRow start_misaligned_rows(Panels to, int panels,
+                                                            const std::byte* own_row, int bytes) {
   constexpr int kLineChunks = kLine / kChunkBytes;
   const int row = lane_id();
   const auto* source = reinterpret_cast<const std::byte*>(
@@ -80,23 +86,26 @@ __device__ __forceinline__ RowHead start_misaligned_rows(Panels to, int panels,
           RowBody::of(wanted ? from : nullptr, left).copy_chunk(at, 0);
         });
   }
-  return {source, bytes};
+  RowTail::prefetch(source, bytes);
+  return {source, {source, bytes}};
 }
 
 template <int kLine>
-__device__ __forceinline__ void finish_misaligned_rows(Panels to, const RowHead& head, int bytes) {
+__device__ __forceinline__ void finish_misaligned_rows(Panels to, const StartedRow& row,
+                                                       int bytes) {
+  const RowTail tail(row.source, bytes);
   wait_for_all_copies();
-  head.restore<true>(0, ceil_div(bytes, kChunkBytes),
-                     [&](int i) { return chunk_address<kLine>(to, lane_id(), i); });
+  row.head.restore<true>(tail, 0, ceil_div(bytes, kChunkBytes),
+                         [&](int i) { return chunk_address<kLine>(to, lane_id(), i); });
 }
 
 // Starts to copy each lane's `own_row` into row_of_lane() of the panels. A null row arrives as
 // zeros, and so does the rest of the last slab. For a unit of 1 it waits for the rows, unless it
-// can leave finish_misaligned_rows() to the caller, with `head`.
+// can leave finish_misaligned_rows() to the caller, with `row`.
 template <Code kCode>
 __device__ __forceinline__ void copy_rows(Panels to, int slabs, const std::byte* own_row,
                                           RowShape shape, L2Policy policy,
-                                          RowHead* head = nullptr) {
+                                          StartedRow* row = nullptr) {
   constexpr int kLine = line_bytes(kCode);
   const int panels = slabs * slab_panels(kCode);
   if (shape.unit == 16) {
@@ -110,9 +119,9 @@ __device__ __forceinline__ void copy_rows(Panels to, int slabs, const std::byte*
                                  copy4_async(at, from, wanted);
                                });
   } else {
-    const RowHead started = start_misaligned_rows<kLine>(to, panels, own_row, shape.bytes);
-    if (head == nullptr) return finish_misaligned_rows<kLine>(to, started, shape.bytes);
-    *head = started;
+    const StartedRow started = start_misaligned_rows<kLine>(to, panels, own_row, shape.bytes);
+    if (row == nullptr) return finish_misaligned_rows<kLine>(to, started, shape.bytes);
+    *row = started;
   }
 }
 
@@ -143,7 +152,7 @@ class KeySource {
   // Waits for the oldest stage.
   __device__ __forceinline__ void wait() const {
     if (kOneSlab && layout_.key.unit == 1) {
-      finish_misaligned_rows<line_bytes(kCode)>(panels(0), head_, layout_.key.bytes);
+      finish_misaligned_rows<line_bytes(kCode)>(panels(0), started_, layout_.key.bytes);
     } else if (layout_.stages == 1) {
       wait_for_copies<0>();
     } else {
@@ -179,12 +188,13 @@ class KeySource {
                              uint64_t{offset_} * static_cast<uint32_t>(layout_.key.bytes);
     const std::byte* scales =
         pages.scales + page_.x * pages.scale_stride + uint64_t{offset_} * pages.scale_bytes;
-    const int lead = pages.scales_follow_codes ? reinterpret_cast<uintptr_t>(scales) % 4 : 0;
+    const bool is_loose = page_.x < pages.loose_count;
+    const int lead = is_loose ? reinterpret_cast<uintptr_t>(scales) % 4 : 0;
     notes_ = (notes_ & ~(15 << 4 * stage_)) | (static_cast<int>(state) + 4 * lead) << 4 * stage_;
     look_up_page();
-    if (present && pages.scale_bytes != 0) copy_scales(scales, lead);
+    if (present && pages.scale_bytes != 0) copy_scales(scales, is_loose, lead);
     copy_rows<kCode>(panels(0), slabs(), present ? codes : nullptr, layout_.key, policy(),
-                     kOneSlab ? &head_ : nullptr);
+                     kOneSlab ? &started_ : nullptr);
     commit_copies();
     stage_ ^= layout_.stages - 1;
   }
@@ -229,14 +239,15 @@ class KeySource {
   }
 
   // They arrive after `lead` other bytes, and before zeros.
-  __device__ __forceinline__ void copy_scales(const std::byte* scales, int lead) const {
+  __device__ __forceinline__ void copy_scales(const std::byte* scales, bool is_loose,
+                                              int lead) const {
     const int bytes = layout_.pages.scale_bytes;
     int i = 0;
 #pragma unroll 1
     do {
       if (layout_.pages.scales_are_words) {
         copy4_async(scales_address(i / 4), scales + i);
-      } else if (layout_.pages.scales_follow_codes) {
+      } else if (is_loose) {
         if (i == 0) copy_word_start(scales_address(0), scales - lead, bytes + lead);
         copy_word_start(scales_address(i / 4 + 1), scales - lead + i + 4, bytes + lead - i - 4);
       } else {
@@ -249,10 +260,10 @@ class KeySource {
   const Layout& layout_;
   const Task& task_;
   uint32_t stages_;
-  int stage_ = 0;  // The oldest.
-  int notes_ = 0;  // For each stage, two bits of KeyState and two of the scales' lead.
-  int end_;        // No column from here on is the task's.
-  RowHead head_;   // Of keys whose unit is 1, which have one stage.
+  int stage_ = 0;       // The oldest.
+  int notes_ = 0;       // For each stage, two bits of KeyState and two of the scales' lead.
+  int end_;             // No column from here on is the task's.
+  StartedRow started_;  // Of keys whose unit is 1, which have one stage.
   // Of the lane's key in the next tile to be copied.
   uint2 page_ = {};  // The low and the high word.
   uint32_t offset_ = 0;

@@ -29,7 +29,9 @@ KeyPages pages_of(const IndexScoresParams& p) {
   }
   pages.scale_bytes = p.key_format.scale_bytes();
   pages.scales_are_words = all_aligned(4, pages.scales, pages.scale_stride, pages.scale_bytes);
-  pages.scales_follow_codes = cache && cache.code_bytes >= 4;
+  if (cache && cache.code_bytes >= 4 && cache.page_stride >= 4 && pages.count > 0) {
+    pages.loose_count = pages.count - 1;
+  }
   pages.scale_selector = 0x3210 & ((1U << 4 * smaller(pages.scale_bytes, 4U)) - 1);
   return pages;
 }

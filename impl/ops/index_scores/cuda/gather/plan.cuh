@@ -49,9 +49,10 @@ struct KeyPages {
   int64_t scale_stride = 0;
   uint32_t count = 0;
   Reciprocal size = {};
-  uint32_t scale_bytes = 0;          // Of a key.
-  bool scales_are_words = false;     // They are whole and aligned words.
-  bool scales_follow_codes = false;  // So the word that holds their first byte lies in the page.
+  uint32_t scale_bytes = 0;       // Of a key.
+  bool scales_are_words = false;  // They are whole and aligned words.
+  // In the pages before this one, the words that hold a key's scales lie wholly in the cache.
+  uint32_t loose_count = 0;
   uint32_t scale_selector =
       0;  // For __byte_perm: repeats a slab's first scale where it has no other.
 };
