@@ -53,7 +53,7 @@ cuda_sources = files(
   'extend_attention/cuda/general.cu',
   'extend_attention/cuda/mma.cu',
   'extend_attention/cuda/plan.cu',
-  'extend_attention/cuda/staging.cu',
+  'extend_attention/cuda/aligned_copies.cu',
   'merge_attention/cuda.cu',
   'index_scores/cuda.cu',
   'index_scores/cuda/gather/fma.cu',

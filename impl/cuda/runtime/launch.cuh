@@ -1,5 +1,6 @@
 // Launching kernels. Where the GPU allows it, every launch is dependent: a kernel may start while
 // its predecessor runs, so it touches no tensor or workspace before wait_for_inputs().
+// docs/internals/architecture.md lists the few early reads that are safe.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -61,13 +61,13 @@ __device__ __forceinline__ uint4 decode_bf16(uint4 x) {
 
 // How a quantised row is staged in shared memory: its data, and then any scales from a plane. fp4
 // codes end where fp8 codes would, so that widening in place never overtakes its reads.
-struct Staging {
+struct StagedOffsets {
   int first;   // Of the data.
   int scales;  // These two count from the same origin as `first`.
   int plain;
   int end;
 
-  IXA_INLINE static constexpr Staging of(const Format& format) {
+  IXA_INLINE static constexpr StagedOffsets of(const Format& format) {
     const int first = format.coded_dims - format.code_bytes();
     return {first, first + (format.planes ? format.data_bytes() : format.code_bytes()),
             first + format.plain_offset(), first + format.bytes()};
@@ -87,7 +87,7 @@ struct StagedOctets {
   template <typename At>
   __device__ __forceinline__ void read(At at, int span_dim, int lane_dim) {
     constexpr Format kRow = kFormat;
-    constexpr Staging kStaging = Staging::of(kRow);
+    constexpr StagedOffsets kOffsets = StagedOffsets::of(kRow);
     constexpr int kBytes = kOctets * bits_of(kRow.code);
     coded = span_dim + kSpan <= kRow.coded_dims ||
             (span_dim < kRow.coded_dims &&
@@ -96,12 +96,12 @@ struct StagedOctets {
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         words[i] = load16_shared(
-            at(kStaging.plain + 2 * (span_dim - kRow.coded_dims), 2 * lane_dim + 16 * i));
+            at(kOffsets.plain + 2 * (span_dim - kRow.coded_dims), 2 * lane_dim + 16 * i));
       }
       return;
     }
     constexpr int kCodesInByte = 8 / bits_of(kRow.code);
-    const uint32_t codes = at(kStaging.first + span_dim / kCodesInByte, lane_dim / kCodesInByte);
+    const uint32_t codes = at(kOffsets.first + span_dim / kCodesInByte, lane_dim / kCodesInByte);
     if constexpr (kBytes == 16) words[0] = load16_shared(codes);
     if constexpr (kBytes == 8) {
       const uint2 pair = load8_shared(codes);
@@ -110,7 +110,7 @@ struct StagedOctets {
     if constexpr (kBytes == 4) words[0] = {load4_shared(codes)};
     if constexpr (kRow.scale != Scale::kNone) {
       constexpr int kSize = size_of(kRow.scale);
-      const uint32_t place = at(kStaging.scales + span_dim / kRow.group * kSize,
+      const uint32_t place = at(kOffsets.scales + span_dim / kRow.group * kSize,
                                 kRow.group >= kSpan ? 0 : lane_dim / kRow.group * kSize);
       scale = __uint_as_float(kSize == 4 ? load4_shared(place) : load1_shared(place));
     }

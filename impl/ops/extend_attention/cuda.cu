@@ -2,8 +2,8 @@
 // never depends on the batch.
 #include <utility>
 
+#include "impl/ops/extend_attention/cuda/aligned_copies.cuh"
 #include "impl/ops/extend_attention/cuda/kernels.cuh"
-#include "impl/ops/extend_attention/cuda/staging.cuh"
 
 namespace ixa::cuda::extend_attention {
 namespace {
@@ -41,7 +41,8 @@ void plan_and_attend(const Call& given_call, const ExtendAttentionParams& given)
   Call call = given_call;
   ExtendAttentionParams p = given;
   const ExtendKernel kernel = spread(kDescribe(call.device, p), p);
-  Staging staging = Staging::redirect(p, call.workspace, plan_bytes(p, kernel.tiling).preferred);
+  AlignedCopies aligned =
+      AlignedCopies::redirect(p, call.workspace, plan_bytes(p, kernel.tiling).preferred);
   Call attention = call;
   if (p.needs_bit_mask()) attention.faults = {};
   const int rows = pass_rows(call, p, kernel.tiling);
@@ -50,7 +51,7 @@ void plan_and_attend(const Call& given_call, const ExtendAttentionParams& given)
     for (int column = 0; column < p.value_dim; column += kernel.columns) {
       const ExtendAttentionParams piece = columns_of(p, column, kernel.columns);
       const Plan plan =
-          make_plan(call, piece, kernel.tiling, {first, first + rows}, std::exchange(staging, {}));
+          make_plan(call, piece, kernel.tiling, {first, first + rows}, std::exchange(aligned, {}));
       kernel.enqueue(attention, piece, plan);
       finish_plan(call, piece, plan);
     }
@@ -78,7 +79,7 @@ WorkspaceSize workspace_size(const Device& device, const ExtendAttentionParams& 
     most = {larger(most.minimum, size.minimum), larger(most.preferred, size.preferred)};
   }
   // The bit mask may take all that a workspace is allowed.
-  if (!p.needs_bit_mask()) most.preferred += Staging::preferred_bytes(p);
+  if (!p.needs_bit_mask()) most.preferred += AlignedCopies::preferred_bytes(p);
   return most;
 }
 

@@ -57,14 +57,14 @@ enum class Access {
 };
 
 // With Access::kStaged, a row is made in shared memory, where each of its parts is aligned.
-struct Staging {
+struct RowDraft {
   int code_bytes;
   int scale_bytes;
   int scales_offset;
   int bytes;
   bool has_words;  // Whether the cache's codes and plain numbers are aligned to 4 bytes.
 
-  static Staging of(const OutKvCache& cache) {
+  static RowDraft of(const OutKvCache& cache) {
     const Format& format = cache.format;
     const int scales_offset = round_up(format.code_bytes() + 2 * format.plain_dims, kRunAlignment);
     return {format.code_bytes(), format.scale_bytes(), scales_offset,
@@ -96,7 +96,7 @@ struct Staging {
 template <Access kAccess, Scale kScale>
 __global__ void store_rows(const __grid_constant__ KvStoreParams given, const Faults faults,
                            const int plain_offset, const bool fp8_instruction,
-                           const Staging staging) {
+                           const RowDraft draft) {
   const KvStoreParams p = known<kScale>(given);
   constexpr bool kAligned = kAccess != Access::kNumbers;
   constexpr bool kStaged = kAccess == Access::kStaged;
@@ -126,7 +126,7 @@ __global__ void store_rows(const __grid_constant__ KvStoreParams given, const Fa
   OutStoredRow target = p.target(token, slot.value(), faults);
   // fp32 scales are never in planes, and this is the shorter way to them.
   if (kScale == Scale::kF32) target.scales = target.data + format.coded_dims;
-  const OutStoredRow row = kStaged ? staging.row() : target;
+  const OutStoredRow row = kStaged ? draft.row() : target;
 
   float pieces[kPieces][kPiece];
   float x[kRun];
@@ -140,7 +140,7 @@ __global__ void store_rows(const __grid_constant__ KvStoreParams given, const Fa
     encoder.store_run<GroupTeam<kAligned>>(x, first, target.data != nullptr ? coded : 0, row);
   }
   if (!kStaged && target.data == nullptr) return;
-  std::byte* plain = row.data + (kStaged ? staging.code_bytes : plain_offset);
+  std::byte* plain = row.data + (kStaged ? draft.code_bytes : plain_offset);
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     if (i >= count) break;
@@ -152,7 +152,7 @@ __global__ void store_rows(const __grid_constant__ KvStoreParams given, const Fa
   }
   if constexpr (kStaged) {
     __syncthreads();
-    if (target.data != nullptr) staging.copy_to(target, format, plain_offset);
+    if (target.data != nullptr) draft.copy_to(target, format, plain_offset);
   }
 }
 
@@ -162,13 +162,13 @@ bool suits_runs(const Device& /*device*/, const KvStoreParams& p) {
 
 template <Access kAccess, Scale kScale = Scale::kNone>
 void enqueue_call(const Call& call, const KvStoreParams& p) {
-  const Staging staging = kAccess == Access::kStaged ? Staging::of(p.cache) : Staging{};
+  const RowDraft draft = kAccess == Access::kStaged ? RowDraft::of(p.cache) : RowDraft{};
   const LaunchShape shape = {
       static_cast<unsigned>(ceil_div(p.tokens, kTokensInBlock)),
       dim3(round_up(ceil_div(p.floats.dims(), kRun), kTeamSize), kTokensInBlock),
-      kTokensInBlock * staging.bytes};
+      kTokensInBlock * draft.bytes};
   launch<store_rows<kAccess, kScale>>(call, shape, p, call.faults, p.cache.format.plain_offset(),
-                                      call.device.has_fp8_conversion(), staging);
+                                      call.device.has_fp8_conversion(), draft);
 }
 
 void enqueue_runs(const Call& call, const KvStoreParams& p) {

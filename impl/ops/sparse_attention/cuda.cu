@@ -9,6 +9,8 @@
 namespace ixa::cuda::sparse_attention {
 namespace {
 
+constexpr int kChunkAlignment = 16;  // What cp.async's whole chunks need.
+
 bool fits_int32(const KeyPool& pool) {
   const KvCache& cache = pool.cache;
   for (const int64_t size :
@@ -47,7 +49,7 @@ bool is_near(const KvCache& cache) {
 }
 
 // For a kernel that can copy rows that start at multiples of `alignment`.
-TileContents contents_of(const SparseAttentionParams& p, int alignment = 16) {
+TileContents contents_of(const SparseAttentionParams& p, int alignment) {
   const KvCache& first = p.pools[0].cache;
   const KvCache& second = p.pools[1].k > 0 ? p.pools[1].cache : first;
   TileContents contents = {p.query.dtype,
@@ -77,9 +79,8 @@ using Describe = Candidate (*)(const Device& device, const SparseAttentionParams
 // With batch_invariant, the choice of a kernel's arithmetic depends on the heads alone.
 bool suits_16_heads(const SparseAttentionParams& p) { return p.heads <= 16 || !p.batch_invariant; }
 
-bool suits_64_heads(const Device& device, const SparseAttentionParams& p,
-                    const TileContents& contents) {
-  return p.heads > 16 || !mma16_kernel(device, contents);
+bool suits_64_heads(const Device& device, const SparseAttentionParams& p) {
+  return p.heads > 16 || !mma16_kernel(device, contents_of(p, kChunkAlignment));
 }
 
 bool suits_mma16(const Device& device, const SparseAttentionParams& p,
@@ -117,7 +118,7 @@ Candidate describe_wgmma16(const Device& device, const SparseAttentionParams& p,
 
 Candidate describe_mma64(const Device& device, const SparseAttentionParams& p,
                          const TileContents& contents) {
-  if (device.has_wgmma() || !suits_64_heads(device, p, contents)) return {};
+  if (device.has_wgmma() || !suits_64_heads(device, p)) return {};
   constexpr float kTile[] = {0.95F, 1.1F, 2.0F};  // For each Decoder.
   const float tile = kTile[static_cast<int>(contents.decoder)];
   return {mma64_kernel(contents), 7.0F, 6.0F, tile, tile, 512};
@@ -125,27 +126,27 @@ Candidate describe_mma64(const Device& device, const SparseAttentionParams& p,
 
 Candidate describe_wgmma64(const Device& device, const SparseAttentionParams& p,
                            const TileContents& contents) {
-  if (!device.has_wgmma() || !suits_64_heads(device, p, contents)) return {};
+  if (!device.has_wgmma() || !suits_64_heads(device, p)) return {};
   constexpr float kTile[] = {1.5F, 2.1F, 4.0F};
-  const TileContents own = contents_of(p, 8);
-  const float tile = kTile[static_cast<int>(own.decoder)];
-  return {wgmma64_kernel(own), 7.0F, 2.5F, tile, tile, 512};
+  const float tile = kTile[static_cast<int>(contents.decoder)];
+  return {wgmma64_kernel(contents), 7.0F, 2.5F, tile, tile, 512};
 }
 
-template <Describe kDescribe>
+template <Describe kDescribe, int kAlignment = kChunkAlignment>
 constexpr Kernel<SparseAttentionParams> tiled(const char* name) {
-  return {name,
-          [](const Call& call, const SparseAttentionParams& p) {
-            const TileContents contents = contents_of(p);
-            launch_plans(call, p, contents,
-                         best_plans(call, p, kDescribe(call.device, p, contents)));
-          },
-          [](const Device& device, const SparseAttentionParams& p) {
-            return can_tile(p) && static_cast<bool>(kDescribe(device, p, contents_of(p)).kernel);
-          },
-          [](const Call& call, const SparseAttentionParams& p) {
-            return best_plans(call, p, kDescribe(call.device, p, contents_of(p))).time();
-          }};
+  return {
+      name,
+      [](const Call& call, const SparseAttentionParams& p) {
+        const TileContents contents = contents_of(p, kAlignment);
+        launch_plans(call, p, contents, best_plans(call, p, kDescribe(call.device, p, contents)));
+      },
+      [](const Device& device, const SparseAttentionParams& p) {
+        return can_tile(p) &&
+               static_cast<bool>(kDescribe(device, p, contents_of(p, kAlignment)).kernel);
+      },
+      [](const Call& call, const SparseAttentionParams& p) {
+        return best_plans(call, p, kDescribe(call.device, p, contents_of(p, kAlignment))).time();
+      }};
 }
 
 // The other kernels pad every row to 576 numbers. A few heads over short rows of floats do better
@@ -164,7 +165,7 @@ void attend_short_rows(const Call& call, const SparseAttentionParams& p) {
 
 constexpr Kernel<SparseAttentionParams> kKernels[] = {
     {"grouped_short", attend_short_rows, suits_short_rows},
-    tiled<describe_wgmma64>("wgmma64"),
+    tiled<describe_wgmma64, 8>("wgmma64"),
     tiled<describe_mma64>("mma64"),
     tiled<describe_wgmma16>("wgmma16"),
     tiled<describe_mma16>("mma16"),

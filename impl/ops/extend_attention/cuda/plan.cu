@@ -1,7 +1,7 @@
 // Makes the plan: checks each request, chooses its splits and numbers its items.
 #include "impl/cuda/runtime/launch.cuh"
+#include "impl/ops/extend_attention/cuda/aligned_copies.cuh"
 #include "impl/ops/extend_attention/cuda/plan.cuh"
-#include "impl/ops/extend_attention/cuda/staging.cuh"
 
 namespace ixa::cuda::extend_attention {
 namespace {
@@ -110,12 +110,12 @@ __device__ int splits_of(const ExtendAttentionParams& p, const Plan& plan,
 template <int kThreads>
 __global__ void __launch_bounds__(kMostThreads)
     plan_extend(const __grid_constant__ ExtendAttentionParams p, const __grid_constant__ Plan plan,
-                const __grid_constant__ Staging staging, const Faults faults) {
+                const __grid_constant__ AlignedCopies aligned, const Faults faults) {
   touch_parameters(p, plan);
   wait_for_inputs();
   release_dependents();
   if (blockIdx.x > 0) {
-    return staging.copies[blockIdx.y].copy_run((blockIdx.x - 1) * kMostThreads + threadIdx.x);
+    return aligned.copies[blockIdx.y].copy_run((blockIdx.x - 1) * kMostThreads + threadIdx.x);
   }
   if (blockIdx.y > 0 || warp_id() >= kThreads / kWarp) return;
   const int64_t rounds_end = kThreads == kWarp ? kWarp : round_up(p.requests, kThreads);
@@ -180,12 +180,12 @@ __global__ void __launch_bounds__(kMostThreads)
 
 template <int kThreads>
 void launch_plan(const Call& call, const ExtendAttentionParams& p, const Plan& plan,
-                 const Staging& staging) {
+                 const AlignedCopies& aligned) {
   const LaunchShape shape = {
-      .grid = dim3(1 + ceil_div(staging.most_runs(), kMostThreads), larger(staging.count, 1)),
-      .threads = dim3(staging.count > 0 ? kMostThreads : kThreads),
+      .grid = dim3(1 + ceil_div(aligned.most_runs(), kMostThreads), larger(aligned.count, 1)),
+      .threads = dim3(aligned.count > 0 ? kMostThreads : kThreads),
       .most_shared = true};
-  launch<plan_extend<kThreads>>(call, shape, p, plan, staging, call.faults);
+  launch<plan_extend<kThreads>>(call, shape, p, plan, aligned, call.faults);
 }
 
 // A bound on the tiles of query rows.
@@ -248,7 +248,7 @@ int pass_rows(const Call& call, const ExtendAttentionParams& p, const Tiling& ti
 }
 
 Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling,
-               Interval pass, const Staging& staging) {
+               Interval pass, const AlignedCopies& aligned) {
   Workspace workspace = call.workspace;
   const int group = p.heads / p.kv_heads;
   const Plan plan = {
@@ -268,9 +268,9 @@ Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& t
       {p.out, p.lse, {}, p.sinks},
       p.needs_bit_mask() ? BitMask::take(workspace, pass.size(), most_positions(p)) : BitMask{}};
   if (p.requests <= kWarp) {
-    launch_plan<kWarp>(call, p, plan, staging);
+    launch_plan<kWarp>(call, p, plan, aligned);
   } else {
-    launch_plan<kMostThreads>(call, p, plan, staging);
+    launch_plan<kMostThreads>(call, p, plan, aligned);
   }
   if (plan.mask) make_bit_mask(call, p, plan);
   return plan;

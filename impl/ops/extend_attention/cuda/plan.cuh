@@ -15,7 +15,7 @@
 
 namespace ixa::cuda::extend_attention {
 
-struct Staging;
+struct AlignedCopies;
 
 // What a kernel takes at a time.
 struct Tiling {
@@ -352,9 +352,9 @@ bool has_aligned_out(const ExtendAttentionParams& p);
 WorkspaceSize plan_bytes(const ExtendAttentionParams& p, const Tiling& tiling);
 // The rows of a pass, given the call's workspace.
 int pass_rows(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling);
-// Lays the plan out in the workspace and enqueues its making, and that of the staged copies.
+// Lays the plan out in the workspace and enqueues its making, and that of the aligned copies.
 Plan make_plan(const Call& call, const ExtendAttentionParams& p, const Tiling& tiling,
-               Interval pass, const Staging& staging);
+               Interval pass, const AlignedCopies& aligned);
 void make_bit_mask(const Call& call, const ExtendAttentionParams& p, const Plan& plan);
 // Whether a call has no cached keys, and so few rows that each tile of them gets a block at once.
 bool fits_one_wave(const ExtendAttentionParams& p, const Tiling& tiling);

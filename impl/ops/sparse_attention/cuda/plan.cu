@@ -216,7 +216,7 @@ TiledPool narrowed(const KeyPool& pool, int first_column, int format) {
       .slots = static_cast<int>(cache.slots),
       .page_size = static_cast<int>(page_size),
       .chunks = cache.format.data_bytes() / 16,
-      .staged_first = cache.format.quantised() ? Staging::of(cache.format).first : 0,
+      .staged_first = cache.format.quantised() ? StagedOffsets::of(cache.format).first : 0,
       .format = format,
       .plane_bytes = cache.format.planes ? cache.format.scale_bytes() : 0,
       .first_scales = static_cast<int>(cache.scale_data - cache.data),

@@ -62,7 +62,7 @@ struct FormatSet {
     return largest([](const Format& f) { return f.data_bytes() / 16; });
   }
   IXA_INLINE constexpr int most_staged_bytes() const {
-    return largest([](const Format& f) { return round_up(Staging::of(f).end, 16); });
+    return largest([](const Format& f) { return round_up(StagedOffsets::of(f).end, 16); });
   }
 
   template <typename Measure>
@@ -130,7 +130,7 @@ struct TiledPool {
   int page_size = 0;
 
   int chunks = 0;        // Of 16 bytes, in a row's data.
-  int staged_first = 0;  // Staging::first.
+  int staged_first = 0;  // StagedOffsets::first.
   int format = -1;       // Among the staged formats.
   int plane_bytes = 0;   // Of a row's scales, if they lie in a plane.
   int first_scales = 0;  // From a page's first row to its scales.

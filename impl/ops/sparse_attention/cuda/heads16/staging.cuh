@@ -46,8 +46,8 @@ struct StagedRow {
   static constexpr Format kFirst =
       kQuantised ? staged_format(std::countr_zero(kFormats.bits)) : Format::of(kType, kTileDims);
   static constexpr Family kFamily = Family::of(kFirst);
-  static constexpr int kScalesOffset = Staging::of(kFirst).scales;
-  static constexpr int kTailOffset = Staging::of(kFirst).plain;
+  static constexpr int kScalesOffset = StagedOffsets::of(kFirst).scales;
+  static constexpr int kTailOffset = StagedOffsets::of(kFirst).plain;
   static constexpr bool kFine = kFamily.fine;
   // A row's last kTailDims may be codes or bf16, and may be among the values.
   static constexpr int kTailDim = kFamily.coded_values;  // The first.

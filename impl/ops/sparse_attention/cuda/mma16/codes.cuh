@@ -74,7 +74,7 @@ struct CodeAttention : WarpAttention<S> {
   // Rewrites the warp's dims of the lane's key as fp8. Other warps' codes lie where they go.
   template <Format kFormat>
   __device__ __forceinline__ void expand_fp4(const std::byte* keys) const {
-    constexpr int kFirst = Staging::of(kFormat).first;
+    constexpr int kFirst = StagedOffsets::of(kFormat).first;
     const uint32_t from = shared_address(keys) + lane_id() * S::kPitch + kFirst + 8 * kSteps * warp;
     uint4 codes[kSteps / 2];
 #pragma unroll
@@ -93,7 +93,7 @@ struct CodeAttention : WarpAttention<S> {
   template <Format kFormat>
   __device__ __forceinline__ void tabulate_scales(const std::byte* keys, FineScales& fine) const {
     constexpr Format kRow = kFormat;
-    constexpr int kScales = Staging::of(kRow).scales;
+    constexpr int kScales = StagedOffsets::of(kRow).scales;
     const auto group_of = [&](int step) { return 16U * (kSteps * warp + step) / kRow.group; };
     // The warp's scales lie within 8 aligned bytes.
     const uint2 bytes =

@@ -7,7 +7,7 @@
 
 namespace ixa::cuda::extend_attention {
 
-struct Staging {
+struct AlignedCopies {
   struct Copy {
     Rows from;
     std::byte* to = nullptr;
@@ -30,7 +30,7 @@ struct Staging {
 
   // Points `p` at copies of those tensors that are off alignment, if that aligns every row and
   // leaves `kept_bytes` of the workspace. Otherwise it changes nothing.
-  static Staging redirect(ExtendAttentionParams& p, Workspace& workspace, int64_t kept_bytes);
+  static AlignedCopies redirect(ExtendAttentionParams& p, Workspace& workspace, int64_t kept_bytes);
 
   unsigned most_runs() const {
     return larger(larger(copies[0].runs, copies[1].runs), copies[2].runs);
