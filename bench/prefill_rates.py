@@ -5,33 +5,24 @@ Each part of a path is timed alone, as the engines' plugins call it, under a ran
 
 import argparse
 import functools
-import statistics
 from collections.abc import Callable
 
 import torch
 
 import indexattn
 
+from . import timing
+
 _CHUNK, _CONTEXT, _PROMPT, _K, _HEADS = 4096, 32768, 8192, 2048, 16
 _LATENT, _ROPE, _PLAIN, _VALUE = 512, 64, 128, 128
 _SCALE = (_PLAIN + _ROPE) ** -0.5
-_REPEATS = 5
 
 _normal = functools.partial(torch.randn, dtype=torch.bfloat16)
 
 
 def _rate(work: float, call: Callable[[], object]) -> float:
     """The work done in a microsecond of the GPU's time."""
-    times = []
-    for _ in range(1 + _REPEATS):  # The first warms up.
-        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(500_000)  # The GPU is then busy until the whole call is launched.
-        began.record()
-        call()
-        ended.record()
-        ended.synchronize()
-        times.append(1e3 * began.elapsed_time(ended))
-    return work / float(statistics.median(times[1:]))
+    return work / timing.quickly(torch.device("cuda"), call)
 
 
 def _picks(chunk: int, context: int) -> torch.Tensor:
