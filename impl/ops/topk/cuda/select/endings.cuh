@@ -214,8 +214,10 @@ class FinalistsEnding {
   __device__ __forceinline__ void write(int vacancies) const {
     const int warp = warp_id();
     block_.team.receive_finalists(found_.inside - (end_finalist_ - found_.inside_before), warp);
-    if (found_.inside <= kMostPairwise) [[likely]] {
-      rank_pairwise(vacancies, warp);
+    if (found_.inside <= kFewFinalists) [[likely]] {
+      rank_pairwise<kFewFinalists>(vacancies, warp);
+    } else if (kType == DType::kF32 && found_.inside <= 2 * kFewFinalists) {
+      rank_pairwise<2 * kFewFinalists>(vacancies, warp);
     } else {
       rank_by_bisection(vacancies);
     }
@@ -225,7 +227,7 @@ class FinalistsEnding {
 
  private:
   static constexpr int kEntryBits = 16;  // No list that shared memory holds has more entries.
-  static constexpr int kMostPairwise = 64;
+  static constexpr int kFewFinalists = 64;
   static constexpr int kStruck = -1;
   static constexpr uint32_t kNoLoser = UINT32_MAX;
 
@@ -291,8 +293,9 @@ class FinalistsEnding {
   }
 
   // A few lanes compare each finalist with all. The zeros that follow the finalists beat none.
+  template <int kMost>
   __device__ __forceinline__ void rank_pairwise(int vacancies, int warp) const {
-    constexpr int kLanes = kThreads / kMostPairwise;
+    constexpr int kLanes = kThreads / kMost;
     if (warp * (kWarp / kLanes) >= end_finalist_) return;
     const auto* finalists = reinterpret_cast<const uint64_t*>(block_.shared.finalists);
     const int i = thread_id() / kLanes;
@@ -300,8 +303,8 @@ class FinalistsEnding {
     const uint64_t* rivals = finalists + threadIdx.x % kLanes;
     int better = 0;
 #pragma unroll
-    for (int j = 0; j < kMostPairwise; j += kLanes) {
-      if (j == kMostPairwise / 2 && found_.inside <= j) break;
+    for (int j = 0; j < kMost; j += kLanes) {
+      if (j > 0 && j % kWarp == 0 && found_.inside <= j) break;
       better += rivals[j] > finalist;
     }
     const bool lost = lanes_sum<1, kLanes>(better) >= vacancies;

@@ -1,13 +1,13 @@
 // The samples that choose how a row's first two rounds bin. Every block of a team draws the same.
 #pragma once
 
+#include "impl/core/jitter.h"
 #include "impl/ops/topk/cuda/select/binning.cuh"
 
 namespace ixa::cuda::topk {
 
 // Callers mask and force keys with huge scores as well as with infinite ones.
 inline constexpr float kMaskedMagnitude = 1e30F;
-inline constexpr uint32_t kGoldenRatio = 0x9e3779b9;  // Jitters the draws, against periodic rows.
 
 // 128 evenly spaced scores of the whole extent, held by one warp. A lane has two adjacent strata in
 // each half, so that a sorted row errs on the safe side.
@@ -74,8 +74,12 @@ class Sample {
     const float spread = fminf(float_of(highest) - low, 4 * (second - low));
     const float margin = isfinite(floor) ? 0.1F * (second - floor) : 0;
     const float bottom = few_win ? low : low - spread;
-    LinearBinning linear = LinearBinning::over(bottom, fmaf(reach, spread, margin));
-    if (low_floods | highest_floods) linear.scale = 0;
+    const float width = fmaf(reach, spread, margin);
+    LinearBinning linear = LinearBinning::over(bottom, width);
+    // Negative scores that crowd toward 0 would put the winners in one bin.
+    const int near_zero = __popc(__ballot_sync(kAllLanes, lane_high * -kBins < width));
+    const bool crowds = few_win & (highest < 0) & (near_zero >= kWarp * 3 / 4);
+    if (low_floods | highest_floods | crowds) linear.scale = 0;
     return linear;
   }
 
