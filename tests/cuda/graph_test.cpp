@@ -6,6 +6,7 @@
 #include "cases/caches.h"
 #include "cases/layer.h"
 #include "cases/topk.h"
+#include "cuda/green_stream.h"
 #include "suite.h"
 #include "support/settings.h"
 
@@ -41,9 +42,19 @@ TEST_ON(kCuda, Topk, NoLengthIsFrozenIntoAGraph) {
   }
 }
 
+// Orders what `waiter` does next after all that `other` has been given.
+void wait_for_stream(void* waiter, void* other) {
+  if (waiter == other) return;
+  cudaEvent_t event = nullptr;
+  require_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  require_cuda(cudaEventRecord(event, static_cast<cudaStream_t>(other)));
+  require_cuda(cudaStreamWaitEvent(static_cast<cudaStream_t>(waiter), event));
+  require_cuda(cudaEventDestroy(event));
+}
+
 // The layer cycles through a list of steps. After one cycle its stores only repeat themselves, so
-// each cycle of replays must give the bytes of an eager one.
-void replay_layer(Device& device, const LayerShape& shape) {
+// each cycle of replays must give the bytes of an eager one. The graph runs on `stream`.
+void replay_layer(Device& device, const LayerShape& shape, void* stream) {
   const int64_t steps = std::min<int64_t>(settings().replays, 50);
   Maker make;
   const Layer layer(make, shape);
@@ -73,11 +84,13 @@ void replay_layer(Device& device, const LayerShape& shape) {
 
   Placed noise(device, Topk(make, {.rows = 24, .width = 32'768}));
   const Stream busy(device);
-  const Graph graph(device.stream(), eagerly);
+  const Graph graph(stream, [&] { placed.enqueue(stream); });
   for (int64_t done = 0; done < settings().replays; done += steps) {
     const Tensor got = cycle([&] {
       noise.enqueue(busy.handle());
+      wait_for_stream(stream, device.stream());
       graph.replay();
+      wait_for_stream(device.stream(), stream);
     });
     if (*got.storage == *expected.storage) continue;
     require_same_bytes(text("after ", done, " replays, out by step"), got, expected);
@@ -115,12 +128,19 @@ TEST_ON(kCuda, Layer, V4ReplaysWithChangingLengths) {
 }
 
 TEST_ON(kCuda, Layer, DecodeReplaysWithChangingLengths) {
-  replay_layer(device, {.capacity = 12'288, .new_tokens = {1, 1}, .fused = true});
+  replay_layer(device, {.capacity = 12'288, .new_tokens = {1, 1}, .fused = true}, device.stream());
+}
+
+TEST_ON(kCuda, Layer, DecodeReplaysOnAFewMultiprocessors) {
+  const GreenStream green(8);
+  replay_layer(device, {.capacity = 12'288, .new_tokens = {1, 1, 1}, .fused = true},
+               green.handle());
 }
 
 TEST_ON(kCuda, Layer, VerifyReplaysWithChangingLengths) {
   replay_layer(device,
-               {.capacity = 8192, .new_tokens = {2}, .mode = LayerShape::kVerify, .heads = 64});
+               {.capacity = 8192, .new_tokens = {2}, .mode = LayerShape::kVerify, .heads = 64},
+               device.stream());
 }
 
 }  // namespace
