@@ -42,7 +42,7 @@ test_sources = []
 if have_cuda
   # Listed first, so that the call which it captures in a graph is each operator's very first.
   test_sources += files('cuda/graph_test.cpp', 'cuda/producer.cu', 'cuda/streams_test.cpp')
-  test_sources += files('cuda/pinned_test.cpp')
+  test_sources += files('cuda/pinned_test.cpp', 'cuda/long_prefill_test.cpp')
   test_deps += dependency('cuda', modules: ['cudart_static'], include_type: 'system')
 endif
 test_sources += files(

@@ -2,6 +2,7 @@
 
 #include "impl/core/candidates.h"
 #include "impl/core/row_spans.h"
+#include "impl/core/shortlist.h"
 #include "impl/formats/caches.h"
 #include "impl/ops/dispatch.h"
 
@@ -38,7 +39,15 @@ struct IndexScoresParams {
   int64_t skip_up_to = 0;  // Rows no longer than this need not be scored; 0 when `fill` is set.
   OutRows scores;          // fp32 or bf16.
 
+  // For index_select's shortlists. With sample_bits, the gathering kernels' column c is the score
+  // of one of the keys whose position >> sample_bits is c. With `shortlists`, the bulk kernel
+  // appends to them in place of writing `scores`.
+  int sample_bits = 0;
+  Shortlist* shortlists = nullptr;  // [R]
+
   bool empty() const { return rows == 0; }
+  // A guess from the shapes: that the requests have many rows each.
+  bool is_prefill() const { return rows >= 16 * page_table.rows; }
   // Whether some numbers are codes times the scale of their group of 32, or are fp4.
   IXA_INLINE bool is_mx() const {
     return key_format.code == Code::kFp4 || key_format.scale == Scale::kE8m0 || query_scales;

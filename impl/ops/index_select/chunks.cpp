@@ -6,6 +6,7 @@
 #include <set>
 #include <string>
 
+#include "impl/ops/index_select/shortlists.h"
 #include "impl/ops/topk/blocks.h"
 
 namespace ixa {
@@ -27,22 +28,11 @@ int64_t score_row_bytes(const IndexSelectParams& p) {
 // Rows [first, first + count), with their scores at `scores`.
 IndexSelectParams chunk_of(const IndexSelectParams& whole, int64_t first, int64_t count,
                            std::byte* scores) {
-  IndexSelectParams chunk = whole;
+  IndexSelectParams chunk = whole.rows(first, count);
   const int64_t stride = score_row_bytes(whole);
-  IndexScoresParams& scoring = chunk.scoring;
-  scoring.rows = count;
-  scoring.query = scoring.query.from(first);
-  scoring.query_scales = scoring.query_scales.from(first);
-  scoring.weights.data = scoring.weights.row(first).data;
-  scoring.spans = scoring.spans.from(first);
-  scoring.scores = {scores, {stride}, DType::kF32};
-
-  TopkParams& selection = chunk.selection;
-  selection = selection.from(first);
-  selection.rows = count;
-  selection.scores = {scores, {stride}, DType::kF32};
-  selection.scores_are_scratch = !selection.values;
-  selection.spans = scoring.spans;
+  chunk.scoring.scores = {scores, {stride}, DType::kF32};
+  chunk.selection.scores = {scores, {stride}, DType::kF32};
+  chunk.selection.scores_are_scratch = !chunk.selection.values;
   return chunk;
 }
 
@@ -116,7 +106,35 @@ int64_t rows_in_chunk(const Call& call, const IndexSelectParams& p) {
   return even_chunk_rows(p.scoring.rows, rows_that_fit(call.device, p, bytes));
 }
 
+void run_in_chunks(const Call& call, const IndexSelectParams& p) {
+  const int64_t rows = p.scoring.rows;
+  const int64_t chunk_rows = rows_in_chunk(call, p);
+  Call inner = call;
+  auto* scores = inner.workspace.take<std::byte>(chunk_rows * score_row_bytes(p));
+  for (int64_t first = 0; first < rows; first += chunk_rows) {
+    const IndexSelectParams chunk = chunk_of(p, first, smaller(chunk_rows, rows - first), scores);
+    inner.faults = call.faults.from(first);
+    run_chunk(inner, chunk);
+  }
+}
+
+bool uses_shortlists([[maybe_unused]] const Call& call,
+                     [[maybe_unused]] const IndexSelectParams& p) {
+  IXA_ON_CUDA(if (call.device.is_cuda()) return cuda::index_select::suits_shortlists(call, p);)
+  return false;
+}
+
 }  // namespace
+
+IndexSelectParams IndexSelectParams::rows(int64_t first, int64_t count) const {
+  IndexSelectParams part = {scoring, selection.from(first)};
+  part.scoring.rows = part.selection.rows = count;
+  part.scoring.query = scoring.query.from(first);
+  part.scoring.query_scales = scoring.query_scales.from(first);
+  part.scoring.weights.data = scoring.weights.row(first).data;
+  part.scoring.spans = part.selection.spans = scoring.spans.from(first);
+  return part;
+}
 
 WorkspaceSize workspace_size(const Device& device, const IndexSelectParams& p) {
   if (p.selection.empty()) return {};
@@ -129,6 +147,7 @@ WorkspaceSize workspace_size(const Device& device, const IndexSelectParams& p) {
 // The two kernels of the first chunk, joined by a plus. Callers may keep the text.
 const char* kernel_name(const Call& call, const IndexSelectParams& p) {
   if (p.selection.empty()) return kNoKernel;
+  if (uses_shortlists(call, p)) return "wgmma_bulk+shortlists";
   const IndexSelectParams chunk = chunk_of(p, 0, rows_in_chunk(call, p), nullptr);
   const std::string name = with_outline(chunk, [&](const auto& scoring, const auto& ranking) {
     return std::string(kernel_name(call, scoring)) + "+" + kernel_name(call, ranking);
@@ -141,15 +160,14 @@ const char* kernel_name(const Call& call, const IndexSelectParams& p) {
 
 void run(const Call& call, const IndexSelectParams& p) {
   if (p.selection.empty()) return;
-  const int64_t rows = p.scoring.rows;
-  const int64_t chunk_rows = rows_in_chunk(call, p);
-  Call inner = call;
-  auto* scores = inner.workspace.take<std::byte>(chunk_rows * score_row_bytes(p));
-  for (int64_t first = 0; first < rows; first += chunk_rows) {
-    const IndexSelectParams chunk = chunk_of(p, first, smaller(chunk_rows, rows - first), scores);
-    inner.faults = call.faults.from(first);
-    run_chunk(inner, chunk);
+#ifdef IXA_HAVE_CUDA
+  if (uses_shortlists(call, p)) {
+    Call rest = call;
+    const IndexSelectParams left = cuda::index_select::select_from_shortlists(rest, p);
+    return run_in_chunks(rest, left);
   }
+#endif
+  run_in_chunks(call, p);
 }
 
 }  // namespace ixa

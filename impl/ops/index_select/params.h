@@ -9,6 +9,9 @@ namespace ixa {
 struct IndexSelectParams {
   IndexScoresParams scoring;
   TopkParams selection;
+
+  // Rows [first, first + count).
+  IndexSelectParams rows(int64_t first, int64_t count) const;
 };
 
 WorkspaceSize workspace_size(const Device& device, const IndexSelectParams& p);

@@ -19,6 +19,7 @@ struct RankingParams {
   bool scores_are_scratch = false;  // Rows start on 128 bytes, and may be destroyed once read.
   bool prefer_large = false;        // Among equal scores.
   bool drop_neg_inf = false;
+  bool skips_negative_lens = false;  // On CUDA: such a row's outputs are left as they are.
   SlotMap map;
 
   OutTable<int32_t> indices;
@@ -51,6 +52,11 @@ IXA_INLINE uint32_t rank_key(float score) {
   const uint32_t magnitude = magnitude_bits(score);
   if (magnitude > kF32InfinityBits) return 0;
   return bits_as<int32_t>(score) < 0 ? 0x80000000U - magnitude : 0x80000000U + magnitude;
+}
+
+// The score that has this rank_key.
+IXA_INLINE float score_of_rank_key(uint32_t key) {
+  return bits_as<float>(key >= 0x80000000U ? key - 0x80000000U : 0U - key);
 }
 
 inline constexpr uint32_t kNegInfinityKey = 0x80000000U - kF32InfinityBits;

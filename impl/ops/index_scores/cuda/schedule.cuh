@@ -161,7 +161,7 @@ class FirstTask {
   RowSpans spans_;  // From the lane's row.
 };
 
-// Tiling gives kTileKeys, kSetupCost for starting a group, kServesCandidates, group_rows(),
+// Tiling gives kTileKeys, kSetupCost for starting a group, kGathers, group_rows(),
 // threads(), and tile_cost(rows), which is at least 1.
 template <typename Tiling>
 class Schedule {
@@ -245,7 +245,8 @@ class Schedule {
     const int64_t row = int64_t{window} * windows_.rows + lane;
     keys_ = lane < windows_.rows && row < p_.rows ? RowKeys::of(p_, p_.spans.at(row, faults_))
                                                   : RowKeys{};
-    if constexpr (Tiling::kServesCandidates) {
+    if constexpr (Tiling::kGathers) {
+      keys_.length >>= p_.sample_bits;
       listed_ = __ballot_sync(kAllLanes, p_.candidates.has_gaps(row, keys_.length));
     }
     tiles_done_ = head_.covers(row, keys_.origin) ? head_.tiles : 0;

@@ -48,8 +48,13 @@ class Consumer {
                        .first_key = warp % 4 * kWarpKeys};
     arrivals_ = first_row == 0 ? T::kConsumers - sharers + 1 : 1;
     constexpr int kManyParts = T::kSharesTiles ? T::kHeldParts : kAllParts;
-    if (kManyParts == 1 || task_.rows - first_row <= T::kPartRows) return score_tiles<1>(walk);
-    return score_tiles<kManyParts>(walk);
+    const bool has_one_part = kManyParts == 1 || task_.rows - first_row <= T::kPartRows;
+    if constexpr (T::kHasOutboxes) {
+      has_one_part ? sum_tiles<1>(walk) : sum_tiles<kManyParts>(walk);
+      return false;
+    } else {
+      return has_one_part ? score_tiles<1>(walk) : score_tiles<kManyParts>(walk);
+    }
   }
 
  private:
@@ -152,6 +157,31 @@ class Consumer {
     }
     store_pending();
     return is_lost;
+  }
+
+  // As score_tiles(), but the sums go to the stages' outboxes.
+  template <int kParts>
+  __device__ __forceinline__ void sum_tiles(Walk walk) {
+    Part parts[kParts];
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) load_part(parts[i], walk.first_row + i * T::kPartRows, 0);
+    auto& sums = shared_.outboxes[0].sums;
+    const uint32_t own_sums = unsplittable(shared_address(
+        &sums[walk.first_row * T::kRowLanes + lane_id() % 4][walk.first_key / 2 + lane_id() / 4]));
+    Turn<T> turn = walk.turn;
+    turn.advance(walk.first_tile);
+#pragma unroll 1
+    for (int i = walk.first_tile; i < task_.tiles; i += walk.step, turn.advance(walk.step)) {
+      shared_.filled[turn.stage].wait(turn.phase);
+      const uint32_t to = own_sums + turn.stage * sizeof(StageOutbox<T>);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        start_products(turn.stage, walk.first_row + part * T::kPartRows);
+        wait_for_products();
+        *shared_pointer<float2>(to + part * 4 * sizeof sums[0]) = sum_strands(parts[part].weights);
+      }
+      release(turn.stage);
+    }
   }
 
   // Of the tile from column `start`.

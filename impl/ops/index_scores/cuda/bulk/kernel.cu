@@ -2,15 +2,18 @@
 // with keys that bulk copies can bring 64 at a time.
 //
 //   producer warps, taking the block's tiles in turn:
-//     wait until the tile's stage is drained, then copy its keys and scales there
+//     wait until the tile's stage is drained, and send on what its outbox holds, if it has one
+//     copy the tile's keys and scales there
 //   consumer warpgroups, for each task:
 //     together, bring the rows' queries to shared memory
 //     for its share of the tiles: wait until the stage is filled, and decode fp4 keys
-//       for its share of the parts: products = keys x queries; ReLU; sum over heads; store
+//       for its share of the parts: products = keys x queries; ReLU; sum over heads;
+//         store the scores, or leave the sums in the outbox
 //
 //   Barrier           Who arrives                 Who waits      What it guards
 //   filled[stage]     a producer and its copies   consumers      the tile has landed
-//   drained[stage]    those consumers' warps      the producer   the tile has been read
+//   drained[stage]    those consumers' warps      the producer   the tile has been read, and
+//                                                                the outbox is full
 //   kConsumerBarrier  all consumers               the same       the queries are in place; later,
 //                                                                they are done with
 #include "impl/cuda/runtime/launch.cuh"
@@ -24,6 +27,7 @@ namespace {
 
 constexpr int kMostHeads = 64;
 constexpr int64_t kLongCallKeys = 1 << 20;
+constexpr int64_t kLeastOutboxRows = 512;
 // The share of L2 in which scores can wait for top-k.
 constexpr double kScoresShareOfL2 = 0.4;
 // Of each block. More would slow the kernel that is still running.
@@ -63,7 +67,7 @@ template <typename T>
 __device__ __forceinline__ void consume(Shared<T>& shared, const IndexScoresParams& p,
                                         const Task& task, Turn<T> turn, int warp) {
   bool is_lost = receive_queries(shared, task);
-  is_lost |= p.scores.dtype == DType::kF32
+  is_lost |= T::kHasOutboxes || p.scores.dtype == DType::kF32
                  ? Consumer<T, DType::kF32>(shared, p, task).run(turn, warp)
                  : Consumer<T, DType::kBF16>(shared, p, task).run(turn, warp);
   if constexpr (T::kCode == Code::kFp4) {
@@ -105,6 +109,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksThatFit)
     while (produces && schedule.next(task)) {
       producer.stream(task, producer.page_entry(task).fetch(0));
     }
+    if (produces) producer.finish();
     wait_for_all_copies();  // A thread outlives its copies.
   } else {
     if constexpr (T::kRegisters > 0) grow_registers<T::kRegisters>();
@@ -188,6 +193,12 @@ bool suits_bulk_copies(const IndexScoresParams& p) {
   return axes.rows.stride == slab_bytes(Code::kFp4) && axes.pages.count <= kInt32Max;
 }
 
+// Half as many heads make twice the scores, and the producers would fall behind in storing them.
+bool suits_outboxes(const IndexScoresParams& p) {
+  return p.heads > kMostHeads / 2 && p.is_prefill() && p.rows >= kLeastOutboxRows &&
+         p.scores.dtype == DType::kF32 && p.scores.aligned(16) && !p.absolute_columns;
+}
+
 }  // namespace
 }  // namespace bulk
 
@@ -200,6 +211,7 @@ bool suits_wgmma_bulk(const Device& device, const IndexScoresParams& p) {
 
 void run_wgmma_bulk(const Call& call, const IndexScoresParams& p) {
   using namespace bulk;
+  if (p.shortlists != nullptr) return launch_for_heads<PrefillShortlists>(call, p);
   if (p.key_format.code == Code::kBF16) return launch_for_heads<WideBF16>(call, p);
   const bool rows_are_alone = p.rows == 1 || (p.cache && !p.spans.requests);
   // The shapes only hint at the requests' rows. Every tiling serves any, with the same bytes.
@@ -209,6 +221,7 @@ void run_wgmma_bulk(const Call& call, const IndexScoresParams& p) {
   }
   const bool is_decode = p.rows == p.page_table.rows && p.rows <= 2 * call.device.multiprocessors;
   if (rows_are_alone || is_decode) return launch_for_heads<Narrow>(call, p);
+  if (suits_outboxes(p)) return launch_scores<Tiling<kMostHeads, Prefill>>(call, p);
   launch_for_heads<Wide>(call, p);
 }
 

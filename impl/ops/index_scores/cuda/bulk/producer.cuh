@@ -2,7 +2,7 @@
 #pragma once
 
 #include "impl/cuda/ptx/prefetch.cuh"
-#include "impl/ops/index_scores/cuda/bulk/tiling.cuh"
+#include "impl/ops/index_scores/cuda/bulk/outbox.cuh"
 
 namespace ixa::cuda::index_scores::bulk {
 
@@ -54,12 +54,23 @@ class Producer {
   // `pages` is what page_entry(task) holds.
   __device__ __forceinline__ void stream(const Task& task, FetchedInt pages) {
     first_sparing_ = first_tile_to_spare_scores(task);
+    if (T::kShortlists && task.lane_length > 0) {
+      lane_cutoff_ = p_.shortlists[task.first_row + lane_id()].cutoff;
+    }
     if (p_.cache) {
       stream_pages(task, pages);
     } else {
       stream_flat(task);
     }
     own_ -= task.tiles;
+  }
+
+  // After the block's last task.
+  __device__ __forceinline__ void finish() {
+    if constexpr (T::kHasOutboxes) {
+#pragma unroll 1
+      for (int i = 0; i < T::kStages / T::kProducers; ++i) claim_stage({});
+    }
   }
 
  private:
@@ -80,10 +91,19 @@ class Producer {
 
   // Ordinary loads have read the stage, and bulk copies will overwrite it, so a proxy fence comes
   // between. Here it costs the consumers nothing.
-  __device__ __forceinline__ int claim_stage() {
+  __device__ __forceinline__ int claim_stage(const Task& task) {
     const int stage = turn_.stage;
     shared_.drained[stage].wait(turn_.phase - 1);
-    if (turn_.phase > 0) fence_async_proxy();
+    if constexpr (T::kHasOutboxes) {
+      const Outbox<T> outbox(shared_, p_, stage);
+      if (turn_.phase > 0) {
+        fence_async_proxy();
+        outbox.send();
+      }
+      outbox.address(task, task.tile(own_), lane_cutoff_);
+    } else if (turn_.phase > 0) {
+      fence_async_proxy();
+    }
     turn_.advance(T::kProducers);
     return stage;
   }
@@ -99,7 +119,7 @@ class Producer {
         const int page = __shfl_sync(kAllLanes, pages, lane);
         const int position = task.tile(own_) * kKeys;
         const L2Policy policy = next_policy();
-        const int stage = claim_stage();
+        const int stage = claim_stage(task);
         if (elect_one()) copy_page(stage, page, position & (p_.cache.page_size.value - 1), policy);
         if (page == p_.cache.pages && position < task.lane_length) {
           faults_.report(Fault::kPage, task.first_row + lane_id());
@@ -154,7 +174,7 @@ class Producer {
     for (; own_ < task.tiles; own_ += T::kProducers) {
       const int first_key = task.origin + task.tile(own_) * kKeys;
       const L2Policy policy = next_policy();
-      const int stage = claim_stage();
+      const int stage = claim_stage(task);
       if constexpr (T::kHasScales) copy_flat_scales(stage, first_key);
       if (elect_one()) copy_flat_codes(stage, first_key, policy);
     }
@@ -180,6 +200,7 @@ class Producer {
   Turn<T> turn_;
   int own_;  // Which of the task's tiles is the warp's next.
   int first_sparing_ = 0;
+  float lane_cutoff_ = 0;  // Of the task's row with the lane's number.
 };
 
 }  // namespace ixa::cuda::index_scores::bulk

@@ -1,6 +1,8 @@
 // The shapes of the bulk kernel, and its shared memory. panels.cuh explains the words.
 #pragma once
 
+#include <cuda/std/array>
+
 #include "impl/cuda/ptx/wgmma.cuh"
 #include "impl/cuda/runtime/tensor_map.cuh"
 #include "impl/ops/index_scores/cuda/panels.cuh"
@@ -40,6 +42,8 @@ struct Wide {
   static constexpr int kBlocksThatFit = 1;
   static constexpr bool kMixesRelus = true;
   static constexpr bool kStoresLate = false;
+  static constexpr bool kHasOutboxes = false;
+  static constexpr bool kShortlists = false;
 };
 
 // For one row to a request. It leaves room on a multiprocessor for the next kernel to start in.
@@ -52,6 +56,19 @@ struct Narrow : Wide {
   static constexpr int kRegisters = 0;
   static constexpr int kBlocksThatFit = 2;
   static constexpr bool kMixesRelus = false;
+};
+
+// For many rows to a request, whose keys come from L2 and need fewer stages; see outbox.cuh.
+struct Prefill : Wide {
+  static constexpr int kProducers = 3;
+  static constexpr int kStages = 6;
+  static constexpr int kRegisters = 144;
+  static constexpr int kProducerRegisters = 80;
+  static constexpr bool kHasOutboxes = true;
+};
+
+struct PrefillShortlists : Prefill {
+  static constexpr bool kShortlists = true;
 };
 
 struct WideBF16 : Wide {
@@ -114,7 +131,7 @@ struct Tiling : Shape {
   static constexpr bool kIsAlwaysCheap = Shape::kColumns <= Shape::kCheapColumns;
   static constexpr int kCheapCost = Shape::kSharesTiles && !kIsAlwaysCheap ? 2 : 1;
   static constexpr int kSetupCost = kCheapCost == 2 ? 8 : 2;
-  static constexpr bool kServesCandidates = false;
+  static constexpr bool kGathers = false;
   static IXA_INLINE constexpr int group_rows() { return Shape::kColumns / kHeads; }
   static IXA_INLINE constexpr int threads() { return kThreads; }
   static IXA_INLINE uint32_t tile_cost(uint32_t rows) {
@@ -138,6 +155,22 @@ struct Tiling : Shape {
   }
 };
 
+// What the consumers leave in a stage, and where it is to go; see outbox.cuh.
+template <typename T>
+struct StageOutbox {
+  // For each lane of a quad in each part: the sums of the keys 16w + g and 16w + g + 8 at 8w + g.
+  // The rows are padded to start in different banks.
+  alignas(16) float2 sums[T::kColumns / T::kPartColumns * 4][kKeys / 2 + 4];
+  struct alignas(8) Row {
+    int room;      // Its columns, from the tile's first on.
+    float cutoff;  // With kShortlists.
+  } rows[kWarp];
+  struct alignas(8) {
+    int first_row;
+    int start;
+  } label;
+};
+
 template <typename T>
 struct Shared {
   static_assert(T::kStages % T::kConsumers == 0 && T::kStages % T::kProducers == 0,
@@ -149,6 +182,8 @@ struct Shared {
   float weights[T::kColumns];                              // At weight_index().
   uint32_t scales[T::kHasScales ? T::kStages : 1][kKeys];  // One fp32, or four e8m0.
   uint32_t query_scales[T::kCode == Code::kFp4 ? T::kColumns : 1];
+  [[no_unique_address]] ::cuda::std::array<StageOutbox<T>, T::kHasOutboxes ? T::kStages : 0>
+      outboxes;
   Mbarrier filled[T::kStages];
   Mbarrier drained[T::kStages];
   uint32_t section_costs[kWarp];

@@ -2,6 +2,7 @@
 // and at any alignment, so warps never wait for each other's keys.
 #pragma once
 
+#include "impl/core/jitter.h"
 #include "impl/cuda/tiles/realign.cuh"
 #include "impl/ops/index_scores/cuda/gather/plan.cuh"
 #include "impl/ops/index_scores/cuda/schedule.cuh"
@@ -225,6 +226,7 @@ class KeySource {
     if (task_.is_listed) {
       position += (block_ - layout_.block_size.quotient(column_)) * layout_.block_size.divisor;
     }
+    position = __funnelshift_l(position * kGoldenRatio, position, p_.sample_bits);
     const uint32_t entry = layout_.pages.size.quotient(position);
     offset_ = position - entry * layout_.pages.size.divisor;
     const bool exists = column_ < end_;

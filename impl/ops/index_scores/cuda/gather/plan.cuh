@@ -61,7 +61,7 @@ struct KeyPages {
 struct Layout {
   static constexpr int kTileKeys = kTileWarps * kWarp;
   static constexpr int kSetupCost = 16;  // Costs are in parts.
-  static constexpr bool kServesCandidates = true;
+  static constexpr bool kGathers = true;
 
   RowShape query = {};
   RowShape key = {};

@@ -1,6 +1,7 @@
 // A score's bin stays in shared memory as a 16-bit code, so that a slice that fits is read once.
 #pragma once
 
+#include "impl/cuda/ptx/bits.cuh"
 #include "impl/ops/topk/cuda/select/binning.cuh"
 
 namespace ixa::cuda::topk {
@@ -157,11 +158,5 @@ struct Run {
     return {above & present, reaching & ~above & present, place};
   }
 };
-
-__device__ __forceinline__ int highest_bit(uint32_t bits) {
-  int bit;
-  asm("bfind.u32 %0, %1;" : "=r"(bit) : "r"(bits));
-  return bit;
-}
 
 }  // namespace ixa::cuda::topk

@@ -55,6 +55,10 @@ __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
   Shared<kThreads>& shared = block_shared<kThreads>();
   const int warp = warp_id();
   const uint32_t team_number = blockIdx.x >> plan.team_bits;
+  if (p.skips_negative_lens) [[unlikely]] {
+    wait_for_inputs();
+    if (p.spans.lens[team_number] < 0) return;
+  }
   ExtentReader extents(p, plan, team_number);
   if (warp == 1) extents.aim();
   const int32_t guessed_word = extents.fetch();
