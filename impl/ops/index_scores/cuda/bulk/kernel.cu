@@ -26,7 +26,7 @@ namespace bulk {
 namespace {
 
 constexpr int kMostHeads = 64;
-constexpr int64_t kLongCallKeys = 1 << 20;
+constexpr int64_t kLongCallKeys = 1 << 19;
 constexpr int64_t kLeastOutboxRows = 512;
 // The share of L2 in which scores can wait for top-k.
 constexpr double kScoresShareOfL2 = 0.4;
