@@ -56,6 +56,8 @@ def install():
     }
     os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
     if DEVICE == "cuda":
+        # The radix tree in Rust does not start on a GPU under torch 2.11.
+        os.environ["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"
         # SGLang remembers its first answer. Were it yes, its layers would import sgl_kernel.
         with mock.patch.object(torch.version, "cuda", None):
             from sglang.srt.utils import is_cuda
