@@ -34,6 +34,13 @@ if have_cuda
   add_project_arguments('-DIXA_HAVE_CUDA', language: ['cpp', 'cuda'])
 endif
 
+# Where two equal temporaries share a place on the stack, GCC 12 may drop the second's stores and
+# then move its loads ahead of the first's. On AArch64 that gave index_select a wild pointer.
+if cpp.get_id() == 'gcc'
+  add_project_arguments('-fstack-reuse=named_vars', language: 'cpp')
+  add_project_arguments('-Xcompiler=-fstack-reuse=named_vars', language: 'cuda')
+endif
+
 # The static library keeps its inner symbols to itself, which GNU unique symbols would resist.
 wants_static = get_option('default_library') != 'shared'
 wants_shared = get_option('default_library') != 'static'

@@ -15,7 +15,8 @@ Job = tuple[Path, list[str]]
 
 
 def flags_of(command: str) -> list[str]:
-    command = re.sub(r" -(MQ|MF|o|c) \S+", "", command)
+    """Less those that name files, and one that only GCC knows."""
+    command = re.sub(r" -((MQ|MF|o|c) |fstack-reuse=)\S+", "", command)
     return [word for word in shlex.split(command) if word.startswith(("-", "/")) and word != "-MD"]
 
 
