@@ -194,7 +194,9 @@ class Consumer {
     if constexpr (T::kStoresLate) store_scores(pending_);
   }
 
+  // racecheck follows a lane's writes to an outbox only through that lane's own arrival.
   __device__ __forceinline__ void release(int stage) const {
+    if constexpr (T::kHasOutboxes) return shared_.drained[stage].arrive(arrivals_);
     __syncwarp();
     if (elect_one()) shared_.drained[stage].arrive(arrivals_);
   }

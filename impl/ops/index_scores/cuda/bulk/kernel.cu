@@ -38,7 +38,7 @@ template <typename T>
 __device__ __forceinline__ void prepare(Shared<T>& shared, const IndexScoresParams& p) {
   if (threadIdx.x < T::kStages) {
     shared.filled[threadIdx.x].init(1);
-    shared.drained[threadIdx.x].init(T::kConsumerThreads / kWarp);
+    shared.drained[threadIdx.x].init(T::kConsumerThreads / (T::kHasOutboxes ? 1 : kWarp));
     shared.present[threadIdx.x] = true;
     fence_barrier_init();
   }

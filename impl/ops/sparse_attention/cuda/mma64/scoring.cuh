@@ -33,7 +33,9 @@ struct Queries {
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
         if (i < 4 * kHeldPanels) {
-          held[i + step] = steps[step];
+          // In registers of their own, or each product would first move its operand together.
+          const auto [x, y, z, w] = steps[step];
+          held[i + step] = {unsplittable(x), unsplittable(y), unsplittable(z), unsplittable(w)};
         } else {
           shared.last_queries[i + step - 4 * kHeldPanels][thread_id()] = steps[step];
         }
