@@ -88,6 +88,12 @@ __device__ __forceinline__ void bulk_copy(uint32_t to, const void* from, uint32_
       : "memory");
 }
 
+// Starts bringing a range into L2. Its address and `bytes` are multiples of 16.
+__device__ __forceinline__ void bulk_prefetch(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)),
+               "r"(bytes));
+}
+
 // True in one lane of a whole warp. Under it the compiler issues a bulk copy with no loop.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;

@@ -106,6 +106,20 @@ struct RowKeys {
   }
 };
 
+// Brings many rows' spans to L1 at once, which the schedule reads window by window.
+__device__ __forceinline__ void fetch_spans(const IndexScoresParams& p, int thread, int threads) {
+  constexpr int kSectorRows = 8;
+  const auto touch = [](const IntVector& vector, int64_t row) {
+    if (vector) asm volatile("prefetch.global.L1 [%0];" ::"l"(vector.from(row).data));
+  };
+#pragma unroll 1
+  for (int64_t row = thread * kSectorRows; row < p.rows; row += threads * kSectorRows) {
+    touch(p.spans.lens, row);
+    touch(p.spans.requests, row);
+    touch(p.spans.starts, row);
+  }
+}
+
 // Where a score of the task's i-th row goes.
 __device__ __forceinline__ std::byte* score_address(const IndexScoresParams& p, const Task& task,
                                                     int i, int column) {

@@ -72,6 +72,8 @@ struct Tile {
 
   // The last request that starts at or before `row`.
   __device__ __forceinline__ int owner(int64_t row) const {
+    const int own = static_cast<int>(threadIdx.x);  // In plain decode, it is this one.
+    if (before[own].rows == row && requests[own].rows > 0) return own;
     int found = 0;
 #pragma unroll
     for (int step = kThreads / 2; step > 0; step /= 2) {

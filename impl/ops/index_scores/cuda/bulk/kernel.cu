@@ -49,20 +49,6 @@ __device__ __forceinline__ void prepare(Shared<T>& shared, const IndexScoresPara
   __syncthreads();
 }
 
-// By a warpgroup. Brings many rows' spans to L1 at once, which the schedule reads window by window.
-__device__ __forceinline__ void fetch_spans(const IndexScoresParams& p, int thread) {
-  constexpr int kSectorRows = 8;
-  const auto touch = [](const IntVector& vector, int64_t row) {
-    if (vector) asm volatile("prefetch.global.L1 [%0];" ::"l"(vector.from(row).data));
-  };
-#pragma unroll 1
-  for (int64_t row = thread * kSectorRows; row < p.rows; row += kWarpgroup * kSectorRows) {
-    touch(p.spans.lens, row);
-    touch(p.spans.requests, row);
-    touch(p.spans.starts, row);
-  }
-}
-
 template <typename T>
 __device__ __forceinline__ void consume(Shared<T>& shared, const IndexScoresParams& p,
                                         const Task& task, Turn<T> turn, int warp) {
@@ -104,7 +90,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksThatFit)
     release_dependents();
     if (produces) producer.stream(task, first_pages);
     Schedule<T> schedule(p, faults, plan, tiling);
-    if (plan.windows.per_section > 1) fetch_spans(p, threadIdx.x - T::kConsumerThreads);
+    if (plan.windows.per_section > 1) fetch_spans(p, threadIdx.x - T::kConsumerThreads, kWarpgroup);
     schedule.start(shared.section_costs);
     while (produces && schedule.next(task)) {
       producer.stream(task, producer.page_entry(task).fetch(0));

@@ -152,6 +152,7 @@ __global__ void __launch_bounds__(kMostWarpgroups<Decoder>* Layout::kTileKeys, 1
   wait_for_inputs();
   release_dependents();
   Schedule<Layout> schedule(p, faults, plan, layout);
+  if (plan.windows.per_section > 1) fetch_spans(p, threadIdx.x, layout.threads());
   schedule.start(reinterpret_cast<uint32_t*>(shared_bytes + layout.section_costs_offset));
   for (Task task; schedule.next(task);) {
     score_task<Decoder, Products>(p, faults, layout, task, shared_address(shared_bytes));
