@@ -120,6 +120,20 @@ TEST_ON(kCuda, Shortlists, HostileContents) {
   }
 }
 
+TEST_ON(kCuda, Shortlists, OneShortRowInEitherChunkOrNone) {
+  constexpr int64_t kRows = 200;
+  for (const int64_t short_row : {int64_t{0}, kRows - 1, kRows}) {
+    Maker make;
+    const Scoring scoring(
+        make, {.contexts = {28'000}, .rows_each = {kRows}, .heads = 32, .spare_width = kWide});
+    if (short_row < kRows) store_integer(kI32, scoring.row_lens.at(short_row), 5000);
+    Options halves = through_shortlists(device);
+    halves.workspace = Options::kExactly;
+    halves.workspace_bytes = 12 << 20;
+    check(device, IndexSelect(make, scoring, 2048), halves);
+  }
+}
+
 TEST_ON(kCuda, Shortlists, PaddingAndFaultsInEveryChunk) {
   Maker make;
   const Scoring scoring(

@@ -44,6 +44,8 @@ struct IndexScoresParams {
   // appends to them in place of writing `scores`.
   int sample_bits = 0;
   Shortlist* shortlists = nullptr;  // [R]
+  // If it points to 0, no row has a key, and a large call does not look at them.
+  const int32_t* has_keys = nullptr;
 
   bool empty() const { return rows == 0; }
   // A guess from the shapes: that the requests have many rows each.

@@ -39,13 +39,15 @@ struct ChooseCutoffs {
   Shortlist* lists = nullptr;
   int32_t* listed_lens = nullptr;  // [R] 0 for a row that is short, or that ties would flood.
   int32_t* left_lens = nullptr;    // [R] Every row's length.
+  int32_t* any_left = nullptr;     // Set to 0, unless it is null.
 };
 
-// Sets left_lens to -1 for each row that it writes.
+// Sets left_lens to -1 for each row that it writes, and any_left to 1 if it leaves one.
 struct RankShortlists {
   RankingParams p;  // Without scores, and with listed_lens in its spans.
   const Shortlist* lists = nullptr;
   int32_t* left_lens = nullptr;
+  int32_t* any_left = nullptr;
 };
 
 void run_step(const Call& call, const ChooseCutoffs& step);

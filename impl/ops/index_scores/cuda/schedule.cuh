@@ -199,7 +199,10 @@ class Schedule {
   // With several windows the whole block calls this. `section_costs` is shared memory for kWarp
   // numbers.
   __device__ __forceinline__ void start(uint32_t* section_costs) {
-    if (windows_.count > 1) find_first_window(section_costs);
+    if (windows_.count > 1) {
+      if (p_.has_keys != nullptr && __all_sync(kAllLanes, *p_.has_keys == 0)) return;
+      find_first_window(section_costs);
+    }
     const uint32_t cost = look_at(window_);
     if (windows_.count == 1) take_stretch(cost);
     find_pending();

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kKept = 5;
+constexpr int kInFlight = 16;  // A lane's loads.
 
 // The rank_key of each of the lane's best scores, from the highest.
 struct Bests {
@@ -63,12 +64,21 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int samples = length >= kShortestListed ? length >> kSampleBits : 0;
   const auto* sample = reinterpret_cast<const float*>(step.sample.row(row));
   Bests bests;
-#pragma unroll 8
-  for (int i = lane_id(); i < samples; i += kWarp) bests.add(rank_key(sample[i]));
+#pragma unroll 1
+  for (int first = lane_id(); first < samples; first += kInFlight * kWarp) {
+    float scores[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) scores[i] = sample[min(first + i * kWarp, samples - 1)];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      bests.add(first + i * kWarp < samples ? rank_key(scores[i]) : 0);
+    }
+  }
   const uint32_t cutoff = samples > 0 ? bests.of_rank(step.rank) : 0;
   const bool floods = bests.reaching(cutoff) > Shortlist::kCapacity / kSampleStep;
   const uint32_t high = bests.second_highest();
   if (lane_id() > 0) return;
+  if (row == 0 && step.any_left != nullptr) *step.any_left = 0;
   step.lists[row].count = 0;
   step.lists[row].cutoff = score_of_rank_key(cutoff);
   step.lists[row].high = score_of_rank_key(high);
@@ -81,7 +91,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 void run_step(const Call& call, const ChooseCutoffs& step) {
   const auto blocks = static_cast<unsigned>(ceil_div(step.rows, kWarps));
-  launch<choose_cutoffs>(call, {blocks, kWarps * kWarp}, step, call.faults);
+  launch<choose_cutoffs>(call, {blocks, kWarps * kWarp, spreading_bytes(call.device, blocks, 0)},
+                         step, call.faults);
 }
 
 }  // namespace ixa::cuda::index_select

@@ -6,6 +6,7 @@
 //   list the marked positions in order, and write them
 #include "impl/cuda/collectives/block.cuh"
 #include "impl/cuda/ptx/bits.cuh"
+#include "impl/cuda/ptx/hopper.cuh"
 #include "impl/ops/index_select/shortlists.h"
 #include "impl/ops/topk/cuda/select/binning.cuh"
 
@@ -17,6 +18,7 @@ using topk::LinearBinning;
 using topk::thread_id;
 
 constexpr int kThreads = 256;
+constexpr int kResident = 4;
 constexpr int kOwnBins = kBins / kThreads;
 constexpr int kQuadPositions = 128;  // Of the bitmap, in a uint4.
 
@@ -186,8 +188,7 @@ __device__ __forceinline__ void list_marked(Shared& shared, int quads) {
 // The bulk kernel's pages are a power of two, and the table holds every position of a row. Usual
 // slots take 32 bits, and a thread writes its slots again if any was unusual.
 __device__ __forceinline__ void write_slots(const Shared& shared, const RankingParams& p,
-                                            int64_t row, const Faults& faults) {
-  const int64_t request = p.spans.requests.get(row, p.spans.first_request + row);
+                                            int64_t row, int64_t request, const Faults& faults) {
   const OutVector<int32_t> slots = p.slots.row(row);
   const IntTable& table = p.map.table;
   if (table && !table.wide && table.column_stride == 4 && slots.stride == 4) [[likely]] {
@@ -209,8 +210,10 @@ __device__ __forceinline__ void write_slots(const Shared& shared, const RankingP
     slots.set(i, map.slot(shared.winners[i], faults));
 }
 
-__global__ void __launch_bounds__(kThreads, 4)
-    rank_shortlists(const __grid_constant__ RankShortlists step, const Faults faults) {
+// Memory would idle while the blocks rank, so each prefetches the list `rows_ahead` of its own.
+__global__ void __launch_bounds__(kThreads, kResident)
+    rank_shortlists(const __grid_constant__ RankShortlists step, const Faults faults,
+                    int rows_ahead) {
   extern __shared__ __align__(16) std::byte shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const RankingParams& p = step.p;
@@ -224,22 +227,31 @@ __global__ void __launch_bounds__(kThreads, 4)
   wait_for_inputs();
   release_dependents();
   const int count = list.count;
+  const int64_t request = p.spans.requests.get(row, p.spans.first_request + row);
+  const Shortlist& later = step.lists[smaller(row + rows_ahead, p.rows - 1)];
+  const int later_count = row + rows_ahead < p.rows ? min(later.count, Shortlist::kCapacity) : 0;
+  const auto leave = [&] {
+    if (thread_id() == 0) *step.any_left = 1;
+  };
   const auto binning = LinearBinning::over(list.cutoff, list.high - list.cutoff);
   const int quads = ceil_div<unsigned>(step.left_lens[row], kQuadPositions);
-  if (count < p.k || count > Shortlist::kCapacity || binning.scale == 0) return;
+  if (count < p.k || count > Shortlist::kCapacity || binning.scale == 0) return leave();
   Entries entries(list, count);
 #pragma unroll 1
   for (int i = thread_id(); i < quads; i += kThreads) shared.bitmap()[i] = {};
   __syncthreads();
 
   entries.count(shared, binning);
+  if (warp_id() == 0 && later_count > 1 && elect_one()) {
+    bulk_prefetch(later.entries, later_count / 2 * 2 * sizeof(Shortlist::Entry));
+  }
   const auto [bin, above, inside] = locate(shared, p.k);
-  if (bin == 0 || inside > kThreads) return;
+  if (bin == 0 || inside > kThreads) return leave();
   entries.divide(shared, bin, p.prefer_large);
   mark_best_finalists(shared, inside, p.k - above, p.prefer_large);
   list_marked(shared, quads);
 
-  if (p.slots) write_slots(shared, p, row, faults);
+  if (p.slots) write_slots(shared, p, row, request, faults);
   if (p.indices) {
     const OutVector<int32_t> indices = p.indices.row(row);
 #pragma unroll 2
@@ -255,7 +267,7 @@ void run_step(const Call& call, const RankShortlists& step) {
   static_assert(sizeof(Shared) + kLongestListed / 8 <= kSm90SharedBytes);
   const int bytes = sizeof(Shared) + quads * sizeof(uint4);
   launch<rank_shortlists>(call, {static_cast<unsigned>(step.p.rows), kThreads, bytes}, step,
-                          call.faults);
+                          call.faults, kResident * call.device.multiprocessors);
 }
 
 }  // namespace ixa::cuda::index_select

@@ -194,11 +194,9 @@ class Consumer {
     if constexpr (T::kStoresLate) store_scores(pending_);
   }
 
-  // racecheck follows a lane's writes to an outbox only through that lane's own arrival.
+  // By every lane, since racecheck follows a lane's accesses only through its own arrival.
   __device__ __forceinline__ void release(int stage) const {
-    if constexpr (T::kHasOutboxes) return shared_.drained[stage].arrive(arrivals_);
-    __syncwarp();
-    if (elect_one()) shared_.drained[stage].arrive(arrivals_);
+    shared_.drained[stage].arrive(arrivals_);
   }
 
   // Reads what the lane needs of a stage. Returns whether the key at dealt_key() is lost.
@@ -292,7 +290,7 @@ class Consumer {
   Fragments<T::kOperand, 1> keys_;
   Factors factors_;
   Sums pending_;
-  int arrivals_;  // Those of a warp make up for the consumers that skip the tile.
+  int arrivals_;  // Those of a lane make up for the consumers that skip the tile.
   float products_[T::kPartColumns / 2];
 };
 

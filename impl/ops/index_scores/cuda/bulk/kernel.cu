@@ -11,8 +11,9 @@
 //         store the scores, or leave the sums in the outbox
 //
 //   Barrier           Who arrives                 Who waits      What it guards
-//   filled[stage]     a producer and its copies   consumers      the tile has landed
-//   drained[stage]    those consumers' warps      the producer   the tile has been read, and
+//   filled[stage]     a producer and its copies   consumers      the tile has landed, and
+//                                                                the outbox is empty
+//   drained[stage]    those consumers             the producer   the tile has been read, and
 //                                                                the outbox is full
 //   kConsumerBarrier  all consumers               the same       the queries are in place; later,
 //                                                                they are done with
@@ -37,8 +38,8 @@ constexpr int kPrefetchedTiles = 2;
 template <typename T>
 __device__ __forceinline__ void prepare(Shared<T>& shared, const IndexScoresParams& p) {
   if (threadIdx.x < T::kStages) {
-    shared.filled[threadIdx.x].init(1);
-    shared.drained[threadIdx.x].init(T::kConsumerThreads / (T::kHasOutboxes ? 1 : kWarp));
+    shared.filled[threadIdx.x].init(T::kHasOutboxes ? 1 + kWarp : 1);
+    shared.drained[threadIdx.x].init(T::kConsumerThreads);
     shared.present[threadIdx.x] = true;
     fence_barrier_init();
   }

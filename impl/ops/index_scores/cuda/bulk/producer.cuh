@@ -101,6 +101,7 @@ class Producer {
         outbox.send();
       }
       outbox.address(task, task.tile(own_), lane_cutoff_);
+      shared_.filled[stage].arrive();
     } else if (turn_.phase > 0) {
       fence_async_proxy();
     }
