@@ -43,6 +43,7 @@ struct Device {
   int shared_bytes = 0;  // The most for one block.
   int multiprocessor_shared_bytes = 0;
   int64_t l2_bytes = 0;
+  float memory_rate = 0;  // Its peak, in bytes a microsecond.
 
   bool is_cuda() const { return tier >= Tier::kSm80; }
   bool has_fp8_conversion() const { return capability >= 89; }

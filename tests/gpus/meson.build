@@ -11,6 +11,7 @@ wrap_launches = [
 wrap_devices = [
   '-Wl,--wrap=__cudaRegisterFunction,--wrap=cudaGetDriverEntryPointByVersion',
   '-Wl,--wrap=cudaGetDeviceCount,--wrap=cudaSetDevice,--wrap=cudaGetSymbolAddress',
+  '-Wl,--wrap=cudaDeviceGetAttribute',
 ]
 
 # run.sh loads it ahead of the real library.

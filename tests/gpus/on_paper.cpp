@@ -101,7 +101,14 @@ cudaError_t WRAPPED(cudaSetDevice)(int id) {
 
 cudaError_t WRAPPED(cudaGetDeviceProperties)(cudaDeviceProp* properties, int id) {
   imitated_gpus()[id].describe(*properties);
+  properties->memoryBusWidth = 5120;
   return cudaSuccess;
+}
+
+// Every GPU gets an H100's memory, whose speed only weighs one plan against another.
+cudaError_t WRAPPED(cudaDeviceGetAttribute)(int* value, cudaDeviceAttr which, int /*id*/) {
+  *value = 2'619'000;
+  return which == cudaDevAttrMemoryClockRate ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t WRAPPED(cudaGetSymbolAddress)(void** address, const void* symbol) {

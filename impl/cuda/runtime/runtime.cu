@@ -47,6 +47,10 @@ void load_kernels(const Device& device, int shared_bytes) {
 Device describe_gpu(int id, const cudaDeviceProp& properties, Tier cap) {
   cudaFuncAttributes loaded;
   check(cudaFuncGetAttributes(&loaded, detach_default_faults), "loading a kernel");
+  int memory_kilohertz = 0;
+  check(cudaDeviceGetAttribute(&memory_kilohertz, cudaDevAttrMemoryClockRate, id),
+        "asking for the memory's clock");
+  const int bytes_a_cycle = 2 * properties.memoryBusWidth / 8;
   const bool capped = cap == Tier::kSm80;
   const bool hopper = loaded.ptxVersion == 90 && properties.major == 9;
   return {.tier = hopper && !capped ? Tier::kSm90a : Tier::kSm80,
@@ -56,7 +60,8 @@ Device describe_gpu(int id, const cudaDeviceProp& properties, Tier cap) {
           .shared_bytes =
               capped ? kSm80SharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin),
           .multiprocessor_shared_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor),
-          .l2_bytes = properties.l2CacheSize};
+          .l2_bytes = properties.l2CacheSize,
+          .memory_rate = 1e-3F * memory_kilohertz * bytes_a_cycle};
 }
 
 uint64_t* default_faults_address() {

@@ -113,7 +113,7 @@ Candidate describe_mma16_bulk(const Device& device, const SparseAttentionParams&
 Candidate describe_wgmma16(const Device& device, const SparseAttentionParams& p,
                            const TileContents& contents) {
   if (!device.has_wgmma() || !suits_16_heads(p)) return {};
-  return {wgmma16_kernel(contents), 4.5F, 2.0F, 1.45F, 1.15F, 256};
+  return {wgmma16_kernel(contents), 4.5F, 2.0F, 1.45F, 1.15F, 256, 25'400};
 }
 
 Candidate describe_mma64(const Device& device, const SparseAttentionParams& p,

@@ -126,6 +126,11 @@ struct PartPeaks {
 struct HeadSoftmax : LazySoftmax {
   float max_logit = -kInfinity;  // Of half lane % 2, if it is asked for.
 
+  // Whether prepare() has work even where no key is absent.
+  __device__ __forceinline__ static bool always_prepares(const TiledAttention& task) {
+    return !(task.p.scale > 0) || task.outputs.max_logits;
+  }
+
   // Returns the positive factor that turns the products into logits. mask(products) sets those of
   // absent keys to -inf.
   template <int kCount, typename Mask>

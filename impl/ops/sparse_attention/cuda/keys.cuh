@@ -13,6 +13,12 @@ struct Segment {
   int part;  // Among the PartialRows, or -1 for a whole row.
 };
 
+// The compiler uses uniform registers only where it knows that the whole warp takes the same path.
+// Otherwise each wgmma waits for its descriptor to move there, and each lane looks up its pool.
+__device__ __forceinline__ Segment uniform(const Segment& s) {
+  return {uniform(s.row), uniform(s.first_tile), uniform(s.end_tile), uniform(s.part)};
+}
+
 // An entry of a list as it was loaded. A thread waits for the load only when it looks at it.
 struct Entry {
   int low = 0;
@@ -164,23 +170,18 @@ __device__ __forceinline__ const std::byte* query_at(const SparseAttentionParams
 }
 
 // The octet of a query from `dim`, with zeros past its end.
-template <Decoder kDecoder>
 __device__ __forceinline__ uint4 load_query_octet(const TiledAttention& task, int row, int head,
                                                   int dim) {
   const SparseAttentionParams& p = task.p;
-  if constexpr (kDecoder == Decoder::kAny) {
-    if (!task.aligned_query) {
-      uint16_t numbers[8];
+  if (task.aligned_query) return dim < p.dim ? load<uint4>(query_at(p, row, head, dim)) : uint4{};
+  uint16_t numbers[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        numbers[i] = dim + i < p.dim ? load<uint16_t>(query_at(p, row, head, dim + i)) : 0;
-      }
-      uint4 octet;
-      memcpy(&octet, numbers, sizeof octet);
-      return octet;
-    }
+  for (int i = 0; i < 8; ++i) {
+    numbers[i] = dim + i < p.dim ? load<uint16_t>(query_at(p, row, head, dim + i)) : 0;
   }
-  return dim < p.dim ? load<uint4>(query_at(p, row, head, dim)) : uint4{};
+  uint4 octet;
+  memcpy(&octet, numbers, sizeof octet);
+  return octet;
 }
 
 // Masks the logits of one accumulator fragment whose key's bit is clear.

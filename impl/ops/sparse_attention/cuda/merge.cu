@@ -225,8 +225,11 @@ void merge_partial_rows(const Call& call, const TiledAttention& task) {
     const Parts parts = even_parts(task);
     if (merges_quickly(parts, outputs)) return merge_parts(call, parts, outputs);
   }
-  // If the host's plan keeps the rows whole, the usual call only has to find that out.
-  const dim3 grid(call.device.multiprocessors * (task.division.tiles > 1 ? kResident : 2),
+  // Blocks that the host's plan has no work for would keep the next kernel from starting.
+  const int multiprocessors = call.device.multiprocessors;
+  const int64_t octets = task.division.tiles > 1 ? int64_t{task.rows} * task.p.heads * kOctets : 0;
+  const bool is_light = octets <= multiprocessors * kResident / 2 * kThreads;
+  const dim3 grid(multiprocessors * (is_light ? kResident / 2 : kResident),
                   ceil_div(task.rows, kThreads));
   launch<merge_rows>(call, {.grid = grid, .threads = kThreads, .most_shared = true},
                      MergeTask{task.partials, task.short_rows, task.division, task.first_row,

@@ -1,6 +1,8 @@
 // Divides a call's rows among the blocks of a tensor-core kernel, and launches it.
 #include "impl/ops/sparse_attention/cuda/plan.cuh"
 
+#include <algorithm>
+
 #include "impl/ops/sparse_attention/cuda/share.cuh"
 
 namespace ixa::cuda::sparse_attention {
@@ -98,9 +100,10 @@ class Planner {
     const float work = length * larger(waves * c_.tile_alone, depth * c_.tile_shared);
     const float merge =
         merged_parts > 0 ? kMergeStart + merged_parts * p_.heads / kResultsPerMicrosecond : 0;
-    // Memory is at its fastest only when every multiprocessor has several tiles in flight.
+    // Memory is at its fastest only when every multiprocessor has enough bytes in flight.
     const float unevenness = 0.9F * depth * device_.multiprocessors / (shares * head_blocks_);
-    const float slowness = resident_ == 1 ? 1 : depth == 1 ? 1.3F : larger(unevenness, 1.0F);
+    const float lone = device_.memory_rate / (device_.multiprocessors * c_.lone_rate);
+    const float slowness = resident_ == 1 ? 1 : std::max({1.0F, unevenness, depth == 1 ? lone : 0});
     const float start = c_.start + kSharedStart * (smaller<int64_t>(depth, resident_) - 1);
     return start + (waves - 1) * c_.restart + larger(work, gather * slowness) + merge;
   }

@@ -33,6 +33,9 @@ struct Candidate {
   float tile_alone = 0;    // With the multiprocessor to itself.
   float tile_shared = 0;   // The multiprocessor's time for a tile when it is full.
   int invariant_keys = 0;  // Of a part under batch_invariant.
+  // Where blocks can share a multiprocessor: the peak rate of a memory that one block alone keeps
+  // busy, in bytes a microsecond for each.
+  float lone_rate = 19'500;
 };
 
 struct Plan {

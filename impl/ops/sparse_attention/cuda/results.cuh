@@ -65,6 +65,10 @@ struct Results {
     return partial() ? part_values(head) : out(head);
   }
 
+  __device__ __forceinline__ int64_t head_stride() const {
+    return partial() ? 2 * kValueDims : task.outputs.out.stride[1];
+  }
+
   // For sum = the sum of exp2(logit - origin). The sink counts in the merge, if there is one.
   __device__ __forceinline__ float normaliser(int head, float origin, float sum) const {
     if (partial()) return sum == 0 ? 0 : __fdividef(1, sum);

@@ -105,6 +105,18 @@ __device__ __forceinline__ int lane_id() { return static_cast<int>(thread_id() %
 // Tells the compiler that every lane has the same value, which then needs no register in each.
 __device__ __forceinline__ int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
 
+// From sm_90 on, each use would otherwise derive the address again from a special register, which
+// is slow to read.
+template <typename Shared>
+__device__ __forceinline__ Shared& block_shared() {
+  extern __shared__ __align__(1024) std::byte block_memory[];
+#if __CUDA_ARCH__ >= 900
+  return *shared_pointer<Shared>(uniform(static_cast<int>(shared_address(block_memory))));
+#else
+  return *reinterpret_cast<Shared*>(block_memory);
+#endif
+}
+
 // address + count * stride, in the one instruction that the compiler does not always find.
 __device__ __forceinline__ const std::byte* offset_by(const std::byte* address, int count,
                                                       int stride) {

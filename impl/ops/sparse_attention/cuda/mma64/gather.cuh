@@ -10,6 +10,7 @@ namespace ixa::cuda::sparse_attention::mma64 {
 template <DType kType, Decoder kDecoder>
 struct Gatherer {
   static constexpr int kLanes = 16;
+  static constexpr int kBatch = kLanes;
   static constexpr bool kStaged = kDecoder == Decoder::kStaged;
   static constexpr int kFewestChunks = kStaged ? kFormats.fewest_chunks() : kValueDims / 8;
   static constexpr int kRounds = ceil_div(kStaged ? kFormats.most_chunks() : kTileDims / 8, kLanes);
@@ -24,23 +25,37 @@ struct Gatherer {
   const TiledAttention& task;
   Shared<kDecoder>& shared;
   Tiles tiles;
-  Entry entry = {};  // Of the next tile to be started.
+  // Keys are looked up kBatch tiles at a time, in which a lane has the warp's key lane % 2 of tile
+  // lane / 2.
+  Entry entry = {};  // In the next batch.
+  int batch_slot = -1;
+  const std::byte* batch_row = nullptr;
 
   __device__ __forceinline__ static int key() { return (thread_id() - kScoreThreads) / kLanes; }
   __device__ __forceinline__ static int part() { return thread_id() % kLanes; }
 
+  __device__ __forceinline__ int batch_column(int first_tile) const {
+    return tiles.column(first_tile + lane_id() / 2, key() / 2 * 2 + lane_id() % 2);
+  }
+
+  // For each tile in turn.
   __device__ __forceinline__ Copy locate(int tile, int stage) {
-    const int slot = tiles.slot(entry, tiles.column(tile, key()));
-    // Loads return in order, so the next entry is fetched before this tile's copies. The barrier
-    // keeps the compiler to that order.
-    entry = tiles.fetch(tiles.column(tile + 1, key()));
-    __syncwarp();
+    if (tile % kBatch == 0) [[unlikely]] {
+      const int column = batch_column(tile);
+      batch_slot = tiles.slot(entry, column);
+      batch_row = tiles.pool_at(column).row(max(batch_slot, 0));
+      // Loads return in order, so an entry fetched after the copies would wait for them.
+      entry = tiles.fetch(batch_column(tile + kBatch));
+    }
+    const int lane = 2 * tile + lane_id() / kLanes;
+    const int slot = __shfl_sync(kAllLanes, batch_slot, lane);
+    const auto* row = reinterpret_cast<const std::byte*>(
+        __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(batch_row), lane));
     if (part() == 0) shared.slots[tile & (kSlotTiles - 1)][key()] = slot;
     const int pool = task.pool_of(tiles.column(tile));
     const std::byte* to = kStaged ? shared.staged[tile & 1][key()] + task.pools[pool].staged_first
                                   : shared.tiles[stage][key()];
-    return {task.pools[pool].row(max(slot, 0)) + 16 * part(), shared_address(to) + 16 * part(),
-            slot, pool};
+    return {offset_by(row, part(), 16), shared_address(to) + 16 * part(), slot, pool};
   }
 
   // Rounds [kFirst, kEnd) of kLanes chunks.
@@ -68,12 +83,24 @@ struct Gatherer {
   __device__ __forceinline__ static void decode_staged(uint32_t from, uint32_t to) {
     constexpr int kDims = kFormat.dims();
     constexpr int kSpan = 8 * kLanes;
+    constexpr int kSpans = ceil_div(kDims, kSpan);
+    // Where a span is short, the spare lanes repeat the work of others.
+    const auto own_dim = [own = 8 * part()](int span) {
+      return own % smaller(kDims - span * kSpan, +kSpan);
+    };
+    // All reads come first, since the compiler moves none of them ahead of a store.
+    StagedOctets<kFormat, 1, kSpan> octets[kSpans];
 #pragma unroll
-    for (int dim = 0; dim < kDims; dim += kSpan) {
-      if (dim + kSpan > kDims && dim + 8 * part() >= kDims) break;
-      StagedOctets<kFormat, 1, kSpan> octet;
-      octet.read([&](int fixed, int varying) { return from + fixed + varying; }, dim, 8 * part());
-      store16_shared(to + 2 * dim + 16 * part(), octet.template decode<kType, kWidening>(0));
+    for (int i = 0; i < kSpans; ++i) {
+      octets[i].read([&](int fixed, int varying) { return from + fixed + varying; }, i * kSpan,
+                     own_dim(i));
+    }
+#pragma unroll
+    for (int i = 0; i < kSpans; ++i) {
+      const uint4 octet = octets[i].template decode<kType, kWidening>(0);
+      if ((i + 1) * kSpan <= kDims || i * kSpan + 8 * part() < kDims) {
+        store16_shared(to + 2 * (i * kSpan + own_dim(i)), octet);
+      }
     }
   }
 
@@ -104,8 +131,10 @@ struct Gatherer {
     if constexpr (kDecoder == Decoder::kCopy) {
       start(locate(tile + 1, shared.after(stage)));
     } else {
+      // The copy takes the place of what is decoded, but its shuffles need not wait for that.
+      const Copy copy = locate(tile + 2, 0);
       decode(tile, stage);
-      start(locate(tile + 2, 0));
+      start(copy);
     }
   }
 };

@@ -20,6 +20,7 @@ namespace mma64 {
 namespace {
 
 constexpr int kWarpDims = kValueDims / kValueWarps;
+constexpr int kLaneHeads = 2 * kScoreWarps;
 
 // It calls wait() once it is ready to multiply.
 template <DType kType, Decoder kDecoder, typename Wait>
@@ -65,21 +66,40 @@ __device__ __forceinline__ void store_sums(const TiledAttention& task, Shared<kD
     for (int i = 0; i < kScoreWarps; ++i) shared.peaks.note(slice, 16 * i, sums[i]);
     end_step();
   }
+  // The branches stand outside the loops, since a segment's code is too long for the caches.
+  float factors[kLaneHeads];
 #pragma unroll
-  for (int i = 0; i < 2 * kScoreWarps; ++i) {
-    const int head = 8 * i + lane_id() / 4;
-    const float factor = shared.peaks.factor(results, slice, head, shared.normalisers[head]);
-    std::byte* row = ixa::advance(results.values(first_head() + head), 2 * first_dim);
-    if (results.partial()) {
-      store_row<DType::kF16>(row, sums[i / 2], i % 2, factor, lane_id());
-    } else if constexpr (kDecoder != Decoder::kAny) {
-      store_row<kType>(row, sums[i / 2], i % 2, factor, lane_id());
-    } else {
+  for (int i = 0; i < kLaneHeads; ++i) factors[i] = shared.normalisers[8 * i + lane_id() / 4];
+  if (results.partial()) {
+#pragma unroll
+    for (int i = 0; i < kLaneHeads; ++i) {
+      factors[i] = shared.peaks.factor(results, slice, 8 * i + lane_id() / 4, factors[i]);
+    }
+  }
+  const int head = first_head() + lane_id() / 4;
+  std::byte* first = ixa::advance(results.values(head), 2 * first_dim);
+  const int heads = first != nullptr ? task.p.heads - head : 0;
+  const auto row_of = [&](int i) {
+    return 8 * i < heads ? first + 8 * i * results.head_stride() : nullptr;
+  };
+  const auto store_rows = [&]<DType kOut>() {
+#pragma unroll
+    for (int i = 0; i < kLaneHeads; ++i) {
+      store_row<kOut>(row_of(i), sums[i / 2], i % 2, factors[i], lane_id());
+    }
+  };
+  if (results.partial()) {
+    store_rows.template operator()<DType::kF16>();
+  } else if constexpr (kDecoder != Decoder::kAny) {
+    store_rows.template operator()<kType>();
+  } else {
+#pragma unroll
+    for (int i = 0; i < kLaneHeads; ++i) {
 #pragma unroll
       for (int j = 0; j < kWarpDims / 4; ++j) {
         const int dim = j / 2 * 8 + lane_id() % 4 * 2 + j % 2;
-        if (row == nullptr || first_dim + dim >= task.p.value_dim) continue;
-        store_float(row, kType, dim, sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] * factor);
+        if (8 * i >= heads || first_dim + dim >= task.p.value_dim) continue;
+        store_float(row_of(i), kType, dim, sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2] * factors[i]);
       }
     }
   }
@@ -89,10 +109,11 @@ template <DType kType, Decoder kDecoder>
 __device__ __forceinline__ void sum_segment(const TiledAttention& task, Shared<kDecoder>& shared,
                                             int row) {
   constexpr bool kDecodes = kDecoder != Decoder::kCopy;
-  Gatherer<kType, kDecoder> gatherer{task, shared, Tiles(task, shared.share.of_row(task, row))};
+  Gatherer<kType, kDecoder> gatherer{task, shared,
+                                     Tiles(task, uniform(shared.share.of_row(task, row)))};
   wait_for_inputs();
   release_dependents();
-  gatherer.entry = gatherer.tiles.fetch(gatherer.tiles.column(0, gatherer.key()));
+  gatherer.entry = gatherer.tiles.fetch(gatherer.batch_column(0));
   gatherer.tiles.read_lengths();
   gatherer.tiles.end = uniform(gatherer.tiles.end);
   gatherer.tiles.first_end = uniform(gatherer.tiles.first_end);
@@ -140,8 +161,7 @@ __device__ __forceinline__ void sum_segment(const TiledAttention& task, Shared<k
 
 template <DType kType, Decoder kDecoder>
 __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ TiledAttention task) {
-  extern __shared__ __align__(128) std::byte dynamic_shared[];
-  auto& shared = *reinterpret_cast<Shared<kDecoder>*>(dynamic_shared);
+  auto& shared = block_shared<Shared<kDecoder>>();
   take_share<kKeys>(task, shared.share, shared.estimates);
   if (__any_sync(kAllLanes, shared.share.empty())) return wait_for_inputs();
   const auto for_each_row = [&](auto attend_to) {

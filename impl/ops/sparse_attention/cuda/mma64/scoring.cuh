@@ -20,14 +20,26 @@ struct Queries {
     // Through a shuffle, or each step would begin by working it out again.
     first_keys = __shfl_sync(
         kAllLanes, shared_address(shared.tiles[0][lane_id() / 4]) + lane_offset(), lane_id());
+    // For each owner and half. Aligned queries then load with no further work on addresses.
+    int heads[4];
+    const std::byte* values[4];
+    const std::byte* tails[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      heads[j] = min(first_head() + (local_head(j % 2) ^ j / 2 * 16), task.p.heads - 1);
+      values[j] = task.p.query.row(row, heads[j]) + lane_offset();
+      tails[j] = task.query_tail.row(row, heads[j]) + lane_offset();
+    }
+    const auto load_octet = [&](int j, int panel) {
+      if (kDecoder == Decoder::kAny) {
+        return load_query_octet(task, row, heads[j], panel * 64 + lane_offset() / 2);
+      }
+      if (panel < kPanels - 1) return load<uint4>(values[j] + panel * 128);
+      return task.p.dim > kValueDims ? load<uint4>(tails[j]) : uint4{};
+    };
 #pragma unroll
     for (int i = 4 * kPanels - 2; i >= 0; i -= 2) {
-      uint4 rows[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int head = min(first_head() + (local_head(half) ^ i / 2 % 2 * 16), task.p.heads - 1);
-        rows[half] = load_query_octet<kDecoder>(task, row, head, i / 4 * 64 + lane_offset() / 2);
-      }
+      const uint4 rows[2] = {load_octet(i % 4, i / 4), load_octet(i % 4 + 1, i / 4)};
       const uint4 steps[2] = {{rows[0].x, rows[1].x, rows[0].y, rows[1].y},
                               {rows[0].z, rows[1].z, rows[0].w, rows[1].w}};
 #pragma unroll
@@ -48,8 +60,9 @@ struct Queries {
   __device__ __forceinline__ void score(const Shared<kDecoder>& shared, int stage, bool has_tail,
                                         float (&products)[2][kKeys / 2], Loaded loaded) const {
     const uint32_t keys = first_keys + stage * (kKeys * kPitch);
-    // Apart, the panels whose queries have to be loaded hold up the products least.
-    constexpr int kOrder[kPanels] = {7, 0, 1, 2, 8, 3, 4, 5, 6};
+    // Apart, the panels whose queries have to be loaded hold up the products least. The tail comes
+    // first, since no load moves across its branch.
+    constexpr int kOrder[kPanels] = {8, 0, 1, 2, 7, 3, 4, 5, 6};
 #pragma unroll
     for (int n = 0; n < kPanels; ++n) {
       const int panel = kOrder[n];
@@ -146,8 +159,7 @@ __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared
     });
     if (lane_id() == 0) shared.decayed[tile & 1][thread_id() / kWarp] = false;
     // One branch for all that prepare() might do, since each would lengthen the step.
-    const bool unusual =
-        __any_sync(kAllLanes, masked || !(task.p.scale > 0) || task.outputs.max_logits);
+    const bool unusual = __any_sync(kAllLanes, masked || softmax.always_prepares(task));
     trade(shared, tile, products);
     float factor = task.p.scale * kLog2E;
     if (__builtin_expect(unusual, 0)) {

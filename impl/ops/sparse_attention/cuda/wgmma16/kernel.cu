@@ -54,8 +54,7 @@ __device__ __forceinline__ void attend_segments(const TiledAttention& task,
 template <typename S>
 __global__ void __launch_bounds__(2 * kThreads, kResident)
     attend(const __grid_constant__ TiledAttention task) {
-  extern __shared__ __align__(1024) std::byte dynamic_shared[];
-  auto& shared = *reinterpret_cast<typename S::Shared*>(dynamic_shared);
+  auto& shared = block_shared<typename S::Shared>();
   if (thread_id() == kWarp) {
     for (Mbarrier& landed : shared.landed) landed.init(kWarps);
     for (Mbarrier& freed : shared.freed) freed.init(kThreads);

@@ -48,11 +48,4 @@ struct Shape : StagedRow<DType::kF16, FormatSet{1U << kFormatIndex}> {
   };
 };
 
-// The compiler keeps wgmma's descriptors in uniform registers only where it knows that the whole
-// warp takes the same path. Otherwise each wgmma waits for two moves into them.
-using sparse_attention::uniform;
-__device__ __forceinline__ Segment uniform(const Segment& s) {
-  return {uniform(s.row), uniform(s.first_tile), uniform(s.end_tile), uniform(s.part)};
-}
-
 }  // namespace ixa::cuda::sparse_attention::wgmma16

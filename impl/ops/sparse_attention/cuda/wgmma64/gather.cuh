@@ -41,7 +41,7 @@ __device__ __forceinline__ void start_queries(const TiledAttention& task, Shared
         if (task.aligned_query) {
           copy16_async(to, query_at(p, row, head, min(dim, p.dim - 8)), dim < p.dim);
         } else {
-          store16_shared(to, load_query_octet<S::kDecoder>(task, row, head, dim));
+          store16_shared(to, load_query_octet(task, row, head, dim));
         }
       }
     }

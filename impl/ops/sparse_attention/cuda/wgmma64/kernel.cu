@@ -69,7 +69,7 @@ __device__ __forceinline__ void store_output(const TiledAttention& task, const R
   const int first = first_head() + warp % 4 * 16;
   std::byte* to = results.values(first);
   if (to == nullptr) return;
-  const int64_t stride = results.partial() ? 2 * kValueDims : task.outputs.out.stride[1];
+  const int64_t stride = results.head_stride();
   const int count = task.p.heads - first;
   if (bulk) {
     if (lane_id() < min(count, 16)) {
@@ -213,8 +213,7 @@ __device__ __forceinline__ void sum_segments(const TiledAttention& task, Shared&
 
 template <typename S>
 __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ TiledAttention task) {
-  extern __shared__ __align__(1024) std::byte dynamic_shared[];
-  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared);
+  Shared& shared = block_shared<Shared>();
   if (thread_id() == kWarp) {
     for (Mbarrier& normalised : shared.normalised) normalised.init(kScoreThreads);
 #pragma unroll

@@ -32,8 +32,8 @@ struct Queries {
     }
   }
 
-  // Of the first kNarrowDims.
-  __device__ __forceinline__ void score_narrow(const Shared& shared, int stage,
+  // These two start the products. This one takes the first kNarrowDims.
+  __device__ __forceinline__ void start_narrow(const Shared& shared, int stage,
                                                float (&products)[kKeys / 2]) const {
     const auto keys = SharedOperand::at(shared_address(shared.tiles[stage])).opaque();
     wgmma_fence();
@@ -43,13 +43,11 @@ struct Queries {
                       step > 0);
     }
     wgmma_commit();
-    wgmma_wait<0>();
-    pin(products);
   }
 
   // Calls release() when most of the products have been issued.
   template <typename Release>
-  __device__ __forceinline__ void score(const Shared& shared, int stage,
+  __device__ __forceinline__ void start(const Shared& shared, int stage,
                                         float (&products)[kKeys / 2], Release release) const {
     const auto keys = SharedOperand::at(shared_address(shared.tiles[stage])).opaque();
     const auto tail = SharedOperand::at(shared_address(shared.query_tail));
@@ -66,8 +64,6 @@ struct Queries {
       wgmma<S::kType>(products, held[step], keys + (step / 4 * kPanelBytes + step % 4 * 32), true);
     }
     wgmma_commit();
-    wgmma_wait<0>();
-    pin(products);
   }
 };
 
@@ -79,15 +75,22 @@ struct HopefulSoftmax : HeadSoftmax {
   // Of a lane's weights in a tile. They have to fit fp16; in bf16 they only leave room for values.
   static constexpr float kMaxSum = kType == DType::kF16 ? 0x1p13F : 0x1p40F;
 
-  // In place. Returns false if the tile has to be scored again. It is a barrier, after which no
+  // Returns false if the tile has to be scored again. It is a barrier, after which no
   // warp reads the tail's panel.
   __device__ __forceinline__ bool try_weights(float (&products)[kKeys / 2], float factor,
-                                              bool admitted) {
+                                              bool admitted, uint32_t (&weights)[kKeys / 16][4]) {
     float sums[4] = {};
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       products[i] = fast_exp2(fmaf(products[i], factor, -largest[half_of(i)]));
       sums[i % 4] = i < 4 ? products[i] : sums[i % 4] + products[i];
+    }
+    // Packing fills the gaps between the exponentials, if it is kept ahead of the barrier.
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      pack_operand<kType>(weights[step], products, step);
+#pragma unroll
+      for (uint32_t& pair : weights[step]) asm volatile("" : "+r"(pair));
     }
     const float added[2] = {sums[0] + sums[1], sums[2] + sums[3]};
     const bool fit = admitted || (added[0] <= kMaxSum && added[1] <= kMaxSum);
@@ -129,9 +132,9 @@ __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared
     }
     float products[kKeys / 2];
     if (is_narrow<S>(task)) {
-      queries.score_narrow(shared, turn.stage, products);
+      queries.start_narrow(shared, turn.stage, products);
     } else {
-      queries.score(shared, turn.stage, products, [&] {
+      queries.start(shared, turn.stage, products, [&] {
         if constexpr (kDefer) {
           shared.scored[turn.last_stage()].arrive_if(tile > 0 && tile != failed_tile);
         }
@@ -143,21 +146,29 @@ __device__ __forceinline__ void score_segment(const TiledAttention& task, Shared
         shared.factors[turn.stage].decay[thread_id() / 4] = {decay[0], decay[1]};
     };
     keep_decay({1, 1});
-    const float factor = softmax.prepare(
-        task, products, [&](auto& x) { mask_logits(x, shared.present[turn.stage]); });
     const bool looks = tile == 0 || tile >= failed_tile;
-    if (looks) softmax.admit(products, factor, keep_decay);
-    if (!softmax.try_weights(products, factor, looks)) {
+    // One branch for all that is seldom needed, decided while the products run.
+    const bool unusual = __any_sync(kAllLanes, looks | (shared.present[turn.stage] != UINT64_MAX) |
+                                                   softmax.always_prepares(task));
+    uint32_t weights_row = operand_row(shared_address(shared.tiles[turn.stage]) + kTailPanel, 0);
+    asm volatile("" : "+r"(weights_row));
+    wgmma_wait<0>();
+    pin(products);
+
+    float factor = task.p.scale * kLog2E;
+    if (unusual) [[unlikely]] {
+      factor = softmax.prepare(task, products,
+                               [&](auto& x) { mask_logits(x, shared.present[turn.stage]); });
+      if (looks) softmax.admit(products, factor, keep_decay);
+    }
+    uint32_t weights[kKeys / 16][4];
+    if (!softmax.try_weights(products, factor, looks, weights)) {
       failed_tile = tile;
       continue;
     }
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
-      uint32_t weights[4];
-      pack_operand<S::kType>(weights, products, step);
-      store_matrices(operand_row(shared_address(shared.tiles[turn.stage]) + kTailPanel, step),
-                     weights);
-    }
+    for (int step = 0; step < kKeys / 16; ++step)
+      store_matrices(weights_row ^ 32 * step, weights[step]);
     // One fence then serves the next keys too, ahead of the copies that would hold it up.
     const bool last = ++tile == count;
     const Turn next = turn.next();
