@@ -23,6 +23,10 @@ void pack_keys_of(const std::byte* const* keys, int dim, float* to, Prefetcher& 
   int offset = 0;
   for (; offset + kBytes <= row_bytes; offset += kBytes, to += kLanes * kPanel) {
     ahead.step();
+    // The panels are too large for L1, and each word of depth has a line of its own.
+    for (int word = kLanes; IXA_TIER_HAS(amx) && word < 2 * kLanes; ++word) {
+      prefetch_for_writing(to + word * kPanel, kVectorBytes);
+    }
     transpose_keys<kType>(keys, offset, to);
   }
   if (offset == row_bytes) return;
