@@ -6,7 +6,8 @@ set -euo pipefail
 tests=$1 library=$2 reports=$3
 shift 3
 [[ $# == 0 ]] && set -- a100 a10 l40s h100_slice b200 rtx_pro_6000 one_block ptx
-shards=$(( ($(nproc) + $# - 1) / $# ))
+cores=$(env -u OMP_NUM_THREADS nproc)  # nproc would report that limit.
+shards=$(( (cores + $# - 1) / $# ))
 export IXA_TEST_REQUIRE_GPU=1 OMP_NUM_THREADS=1
 
 imitate() {
