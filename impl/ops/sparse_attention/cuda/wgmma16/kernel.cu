@@ -1,7 +1,7 @@
 // Sparse attention for 16 heads on wgmma, over fp8 rows under a bf16 query. A warp that starts bulk
 // copies is held until the copy engine has taken them, so one warpgroup does nothing else
 // (gather.cuh). It runs as far ahead of the other (products.cuh) as the ring allows, into the next
-// row too. Two blocks share a multiprocessor.
+// row too. Two blocks fit a multiprocessor.
 //
 //   gathering warps                          attending warps
 //   for each segment of the block's share:   for each segment:
