@@ -45,13 +45,6 @@ __device__ __forceinline__ void copy8_async(uint32_t to, const void* from, bool 
                : "memory");
 }
 
-// Brings this many aligned bytes into L2.
-inline constexpr int kPrefetchBytes = 64;
-
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

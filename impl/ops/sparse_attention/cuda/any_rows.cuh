@@ -125,17 +125,17 @@ __device__ __forceinline__ void decode_16_numbers(const Format& format, StoredRo
 // `lanes` lanes share the row, of which this is number `lane`.
 __device__ __forceinline__ void prefetch_key(const TiledAttention& task, int pool, int slot,
                                              int lane, int lanes) {
+  constexpr int kStep = kLineBytes / 2;  // Memory may deliver only the half that is asked for.
   if (slot < 0) return;
   const TiledPool& from = task.pools[pool];
   const std::byte* data = from.row(slot);
   const int bytes = from.data_bytes;
   if (from.plane_bytes > 0 && lane == lanes - 1) {
-    prefetch_to_l2(data + from.to_scales(from.in_page(slot)));
+    prefetch_line(data + from.to_scales(from.in_page(slot)));
   }
 #pragma unroll 1
-  for (int offset = kPrefetchBytes * lane; offset < bytes + kPrefetchBytes - 1;
-       offset += kPrefetchBytes * lanes) {
-    prefetch_to_l2(data + min(offset, bytes - 1));
+  for (int offset = kStep * lane; offset < bytes + kStep - 1; offset += kStep * lanes) {
+    prefetch_line(data + min(offset, bytes - 1));
   }
 }
 

@@ -7,13 +7,15 @@
 
 namespace ixa::cuda::sparse_attention::mma64 {
 
-template <DType kType, Decoder kDecoder>
+template <DType kType, Decoder kDecoder, bool kLone>
 struct Gatherer {
   static constexpr int kLanes = 16;
   static constexpr int kBatch = kLanes;
   static constexpr bool kStaged = kDecoder == Decoder::kStaged;
+  static constexpr FormatSet kFormats = kLone ? FormatSet{1U << kLoneFormat} : kAllStagedFormats;
   static constexpr int kFewestChunks = kStaged ? kFormats.fewest_chunks() : kValueDims / 8;
-  static constexpr int kRounds = ceil_div(kStaged ? kFormats.most_chunks() : kTileDims / 8, kLanes);
+  static constexpr int kMostChunks = kStaged ? kFormats.most_chunks() : kTileDims / 8;
+  static constexpr int kRounds = ceil_div(kMostChunks, kLanes);
 
   struct Copy {
     const std::byte* from;
@@ -53,8 +55,9 @@ struct Gatherer {
         __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(batch_row), lane));
     if (part() == 0) shared.slots[tile & (kSlotTiles - 1)][key()] = slot;
     const int pool = task.pool_of(tiles.column(tile));
-    const std::byte* to = kStaged ? shared.staged[tile & 1][key()] + task.pools[pool].staged_first
-                                  : shared.tiles[stage][key()];
+    const int first = kLone ? 0 : task.pools[pool].staged_first;
+    const std::byte* to =
+        kStaged ? shared.staged[tile & 1][key()] + first : shared.tiles[stage][key()];
     return {offset_by(row, part(), 16), shared_address(to) + 16 * part(), slot, pool};
   }
 
@@ -65,13 +68,14 @@ struct Gatherer {
       return prefetch_key(task, copy.pool, copy.slot, part(), kLanes);
     }
     const TiledPool& pool = task.pools[copy.pool];
+    const int chunks = kLone ? kMostChunks : pool.chunks;
 #pragma unroll
     for (int chunk = kLanes * kFirst; chunk < kLanes * kEnd; chunk += kLanes) {
-      if (chunk + kLanes <= kFewestChunks || chunk + part() < pool.chunks) {
+      if (chunk + kLanes <= kFewestChunks || chunk + part() < chunks) {
         copy16_async(copy.to + 16 * chunk, copy.from + 16 * chunk, copy.slot >= 0);
       }
     }
-    if (kStaged && pool.plane_bytes > 0) {
+    if (kStaged && !kLone && pool.plane_bytes > 0) {
       const int to_scales = pool.to_scales(pool.in_page(max(copy.slot, 0)));
       copy_scales(pool, copy.from - 16 * part() + to_scales, part(),
                   copy.to + 16 * pool.chunks - 8 * part(), copy.slot >= 0);
@@ -131,10 +135,8 @@ struct Gatherer {
     if constexpr (kDecoder == Decoder::kCopy) {
       start(locate(tile + 1, shared.after(stage)));
     } else {
-      // The copy takes the place of what is decoded, but its shuffles need not wait for that.
-      const Copy copy = locate(tile + 2, 0);
       decode(tile, stage);
-      start(copy);
+      start(locate(tile + 2, 0));  // In the place of what was decoded.
     }
   }
 };

@@ -105,12 +105,12 @@ __device__ __forceinline__ void store_sums(const TiledAttention& task, Shared<kD
   }
 }
 
-template <DType kType, Decoder kDecoder>
+template <DType kType, bool kLone, Decoder kDecoder>
 __device__ __forceinline__ void sum_segment(const TiledAttention& task, Shared<kDecoder>& shared,
                                             int row) {
   constexpr bool kDecodes = kDecoder != Decoder::kCopy;
-  Gatherer<kType, kDecoder> gatherer{task, shared,
-                                     Tiles(task, uniform(shared.share.of_row(task, row)))};
+  Gatherer<kType, kDecoder, kLone> gatherer{task, shared,
+                                            Tiles(task, uniform(shared.share.of_row(task, row)))};
   wait_for_inputs();
   release_dependents();
   gatherer.entry = gatherer.tiles.fetch(gatherer.batch_column(0));
@@ -159,7 +159,7 @@ __device__ __forceinline__ void sum_segment(const TiledAttention& task, Shared<k
   store_sums<kType>(task, shared, sums, Results(task, shared.share.of_row(task, row)));
 }
 
-template <DType kType, Decoder kDecoder>
+template <DType kType, Decoder kDecoder, bool kLone>
 __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ TiledAttention task) {
   auto& shared = block_shared<Shared<kDecoder>>();
   take_share<kKeys>(task, shared.share, shared.estimates);
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ Ti
   if (warp_id() < kScoreWarps) {
     for_each_row([&](int row) { score_segment<kType>(task, shared, row); });
   } else {
-    for_each_row([&](int row) { sum_segment<kType>(task, shared, row); });
+    for_each_row([&](int row) { sum_segment<kType, kLone>(task, shared, row); });
   }
 }
 
@@ -183,11 +183,14 @@ struct Instance {
   static constexpr int kBytes = sizeof(Shared<kDecoder>);
   static_assert(kBytes <= kSm80SharedBytes);
 
+  template <bool kLone>
   static void enqueue(const Call& call, const TiledAttention& task) {
-    launch<attend<kType, kDecoder>>(call, {task.grid(), kThreads, kBytes}, task);
+    launch<attend<kType, kDecoder, kLone>>(call, {task.grid(), kThreads, kBytes}, task);
   }
-  static TiledKernel describe(const TileContents& /*contents*/) {
-    return {kHeads, kKeys, 1, kBytes, enqueue};
+  static TiledKernel describe(const TileContents& contents) {
+    constexpr bool kStaged = kDecoder == Decoder::kStaged;
+    const bool lone = contents.formats[0] == kLoneFormat && contents.formats[1] == kLoneFormat;
+    return {kHeads, kKeys, 1, kBytes, lone ? enqueue<kStaged> : enqueue<false>};
   }
 };
 

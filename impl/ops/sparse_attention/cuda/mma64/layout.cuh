@@ -10,8 +10,9 @@ using namespace heads64;
 inline constexpr int kKeys = 16;
 inline constexpr int kPitch = 2 * kTileDims + 16;  // An odd number of chunks avoids bank conflicts.
 inline constexpr int kSlotTiles = 4;
-inline constexpr FormatSet kFormats = kAllStagedFormats;
-inline constexpr int kStagedBytes = kFormats.most_staged_bytes();
+inline constexpr int kStagedBytes = kAllStagedFormats.most_staged_bytes();
+// The 656-byte row has an instance to itself, whose steps need not look at a tile's pool.
+inline constexpr int kLoneFormat = 0;
 
 // Scoring warps work in pairs, which halves their reads of keys: each scores the heads of both over
 // half of the dims. Of each panel of 64 dims, a lane takes 8 adjacent ones, so that it can load
