@@ -8,6 +8,7 @@ amx_sources += files(
   'products/packing.cpp',
   'rows/rows.cpp',
   'products/tile_products.cpp',
+  'products/turned_logits.cpp',
 )
 avx512_sources += files('rows/encode.cpp', 'rows/normaliser.cpp')
 avx512_sources += files('products/direct_products.cpp', 'products/products_fma.cpp', 'rows/rotator.cpp')

@@ -135,7 +135,7 @@ void Attention::attend(int group, KeyTile& tile, const Visibility& visibility,
   for (int i = 0; i * rows_per_mask < rows_; ++i) hidden |= tile.present & ~masks[i];
   const std::byte* aside_values[kTileKeys];
   const KeyMask aside = set_aside_non_finite(tile, hidden, shape_, aside_values);
-  products_.start(tile, next);
+  products_.start(queries_.from(group * group_stride_), tile, next);
 
   for (int first = 0; first < rows_; first += kBlockRows) {
     const int count = smaller(kBlockRows, rows_ - first);
@@ -149,7 +149,7 @@ void Attention::attend(int group, KeyTile& tile, const Visibility& visibility,
     if (any == 0) continue;
     const Range keys = panels_spanning(any);
 
-    products_.find_logits(queries_.from(row), count, keys, weights_);
+    products_.find_logits({first, first + count}, keys, weights_);
     if (all == ~KeyMask{0} && shape_.logit_cap == 0) {
       for (int i = 0; i < count; ++i) {
         products_.prefetch_some();

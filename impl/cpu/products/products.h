@@ -1,6 +1,6 @@
 // The matrix products of scoring and attention, with fp32 sums.
 //
-// Queries are always rows, and keys (or a value's dims) are columns, so any number of heads fills
+// As a rule queries are rows, and keys (or a value's dims) columns, so any number of heads fills
 // the vectors. Operands are stored as 32-bit words: one fp32, or with AVX512-BF16 two bf16 that
 // are neighbours along the summed dimension. That dimension is the depth, and counts words.
 //

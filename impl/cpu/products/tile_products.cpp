@@ -17,9 +17,11 @@ Range panels_spanning(KeyMask keys) {
 TileProducts::TileProducts(const AttentionShape& shape, int rows)
     : shape_(shape),
       direct_(kHasDirectProducts && rows <= kMaxDirectRows && !shape.quantised && !shape.invariant),
-      keys_(depth_of(shape.dim), direct_ ? 0 : kTileKeys),
+      turned_(IXA_TIER_HAS(amx) && shape.quantised && rows <= TurnedLogits::row_limit(shape.dim)),
+      keys_(depth_of(shape.dim), direct_ || turned_ ? 0 : kTileKeys),
       values_(kTileKeys / kPerWord, direct_ ? 0 : shape.value_dim),
-      dequantised_(shape.quantised ? kLanes : 0, depth_of(shape.dim) + kLanes) {}
+      widened_(shape.quantised ? (turned_ ? kPanel : kLanes) : 0, depth_of(shape.dim) + kLanes),
+      turned_logits_(shape.dim, turned_ ? rows : 0, kTileKeys) {}
 
 void TileProducts::queue_prefetches(const KeyTile& tile) {
   const int bytes = size_of(shape_.dtype);
@@ -33,43 +35,69 @@ void TileProducts::queue_prefetches(const KeyTile& tile) {
   }
 }
 
-// kLanes keys and their values.
-void TileProducts::pack(const std::byte* const* keys, const std::byte* const* values, DType dtype,
-                        int first) {
-  pack_keys(keys, dtype, shape_.dim, keys_, first, ahead_);
-  pack_values(values, dtype, shape_.value_dim, values_, first, ahead_);
+const std::byte* TileProducts::widen(int key, int row) {
+  const KeyTile& tile = *tile_;
+  std::byte* to = bytes_of(widened_.row(row));
+  ahead_.step();
+  if (tile.format == nullptr) {
+    pack_query(tile.keys[key], shape_.dtype, shape_.dim, widened_.row(row));
+  } else {
+    dequantise_row({tile.keys[key], tile.scales[key]}, *tile.format, to);
+    store(to + shape_.dim * size_of(kOperandType), Floats{});  // Pads it to the depth.
+  }
+  return to;
 }
 
-void TileProducts::start(const KeyTile& tile, const KeyTile& next) {
+// kLanes keys and their values.
+void TileProducts::pack(int first) {
+  const bool quantised = tile_->format != nullptr;
+  const std::byte* rows[kLanes];
+  for (int i = 0; quantised && i < kLanes; ++i) rows[i] = widen(first + i, i);
+  const DType dtype = quantised ? kOperandType : shape_.dtype;
+  pack_keys(quantised ? rows : tile_->keys + first, dtype, shape_.dim, keys_, first, ahead_);
+  pack_values(quantised ? rows : tile_->values + first, dtype, shape_.value_dim, values_, first,
+              ahead_);
+}
+
+// Finds the logits of kPanel keys, and packs their values.
+void TileProducts::multiply_turned(int first) {
+  const std::byte* rows[kPanel];
+  for (int i = 0; i < kPanel; ++i) rows[i] = widen(first + i, i);
+  turned_logits_.multiply_keys(widened_, first, ahead_);
+  const bool quantised = tile_->format != nullptr;
+  for (int i = 0; i < kPanel; i += kLanes) {
+    pack_values(quantised ? rows + i : tile_->values + first + i,
+                quantised ? kOperandType : shape_.dtype, shape_.value_dim, values_, first + i,
+                ahead_);
+  }
+}
+
+void TileProducts::start(const Matrix& queries, const KeyTile& tile, const KeyTile& next) {
   const bool is_first = tile_ == nullptr;
+  queries_ = queries;
   tile_ = &tile;
   next_ = &next;
   if (direct_) return;
   if (is_first) queue_prefetches(tile);
   queue_prefetches(next);
   const Range keys = panels_spanning(tile.present);
-  for (int first = keys.begin; first < keys.end; first += kLanes) {
-    if (tile.format == nullptr) {
-      pack(tile.keys + first, tile.values + first, shape_.dtype, first);
-      continue;
-    }
-    const std::byte* rows[kLanes];
-    for (int i = 0; i < kLanes; ++i) {
-      ahead_.step();
-      dequantise_row({tile.keys[first + i], tile.scales[first + i]}, *tile.format,
-                     bytes_of(dequantised_.row(i)));
-      rows[i] = bytes_of(dequantised_.row(i));
-    }
-    pack(rows, rows, kOperandType, first);
+  if (turned_) {
+    if (is_first) turned_logits_.set_queries(queries, ahead_);
+    for (int first = keys.begin; first < keys.end; first += kPanel) multiply_turned(first);
+  } else {
+    for (int first = keys.begin; first < keys.end; first += kLanes) pack(first);
   }
 }
 
-void TileProducts::find_logits(const Matrix& queries, int rows, Range keys, const Matrix& logits) {
-  if (!direct_) {
-    multiply({queries, keys_, logits, rows, {0, depth_of(shape_.dim)}, keys}, ahead_);
+void TileProducts::find_logits(Range rows, Range keys, const Matrix& logits) {
+  const Matrix queries = queries_.from(rows.begin);
+  if (turned_) {
+    turned_logits_.read(rows, keys, logits);
+  } else if (!direct_) {
+    multiply({queries, keys_, logits, rows.size(), {0, depth_of(shape_.dim)}, keys}, ahead_);
   } else if constexpr (kHasDirectProducts) {
-    multiply_keys(queries, rows, {tile_->keys, tile_->values, keys, shape_.dtype, shape_.dim},
-                  logits);
+    multiply_keys(queries, rows.size(),
+                  {tile_->keys, tile_->values, keys, shape_.dtype, shape_.dim}, logits);
   }
 }
 

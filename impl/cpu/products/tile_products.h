@@ -3,6 +3,7 @@
 #pragma once
 
 #include "impl/cpu/products/direct_products.h"
+#include "impl/cpu/products/turned_logits.h"
 
 namespace ixa::cpu::IXA_TIER {
 
@@ -58,11 +59,12 @@ class TileProducts {
   // The products compute rows in multiples of this.
   int row_step() const { return direct_ ? kDirectRows : kRowStep; }
 
-  // Both tiles must last until the next call. `next` is only prefetched.
-  void start(const KeyTile& tile, const KeyTile& next);
+  // The arguments must last until the next call. `next` is only prefetched. With shape.quantised,
+  // `queries` must be the same in every call.
+  void start(const Matrix& queries, const KeyTile& tile, const KeyTile& next);
 
   // `keys` covers whole panels, in both.
-  void find_logits(const Matrix& queries, int rows, Range keys, const Matrix& logits);
+  void find_logits(Range rows, Range keys, const Matrix& logits);
   void add_weighted_values(const Matrix& weights, int rows, Range keys, const Matrix& sums);
 
   // For the caller's own long loops.
@@ -70,16 +72,21 @@ class TileProducts {
 
  private:
   void queue_prefetches(const KeyTile& tile);
-  void pack(const std::byte* const* keys, const std::byte* const* values, DType dtype, int first);
+  const std::byte* widen(int key, int row);
+  void pack(int first);
+  void multiply_turned(int first);
 
   AttentionShape shape_;
   bool direct_;
+  bool turned_;
+  Matrix queries_;
   const KeyTile* tile_ = nullptr;
   const KeyTile* next_ = nullptr;
   [[maybe_unused]] ProductUnit unit_;
   ScratchPanels keys_;
   ScratchPanels values_;
-  ScratchMatrix dequantised_;
+  ScratchMatrix widened_;  // The keys in hand, as rows of an operand.
+  TurnedLogits turned_logits_;
   Prefetcher ahead_;
 };
 
