@@ -16,12 +16,7 @@ imitate() {
   case $1 in
     h*) tier=sm_90a ;;
     one_block) tier='sm_*' IXA_TEST_GPU=h100; export IXA_TEST_ONE_BLOCK=1 ;;
-    ptx)
-      export IXA_TEST_GPU=a100 CUDA_FORCE_PTX_JIT=1
-      export CUDA_CACHE_PATH=$reports/compiled CUDA_CACHE_MAXSIZE=$((1 << 31))
-      # The driver compiles the PTX once, here, and the shards find the code in its cache.
-      LD_PRELOAD=$library "$tests" --gtest_brief=1 --gtest_filter=Topk.NoRows/sm_80 >/dev/null
-      ;;
+    ptx) export IXA_TEST_GPU=a100 CUDA_FORCE_PTX_JIT=1 CUDA_CACHE_DISABLE=1 ;;  # Each shard compiles.
   esac
   seq 0 $((shards - 1)) | GTEST_TOTAL_SHARDS=$shards xargs -P 0 -I @@ \
     env GTEST_SHARD_INDEX=@@ LD_PRELOAD="$library" "$tests" --gtest_brief=1 \
