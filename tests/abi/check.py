@@ -1,12 +1,11 @@
-"""Holds the library and its headers to the ABI of the first release, which frozen.h records.
+"""Holds the library and its headers to each ABI that baselines/ records.
 
-Usage: check.py CHECK LIBRARY DLPACK_FLAG...; `freeze` prints a frozen.h for today's headers.
+Usage: check.py CHECK LIBRARY DLPACK_FLAG...; `freeze` prints a baseline for today's headers.
 """
 
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,18 +13,12 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 INCLUDE = HERE.parents[1] / "capi" / "include"
-FROZEN = HERE / "frozen.h"
+BASELINES = sorted(HERE.glob("baselines/*.h"))
 CURRENT = INCLUDE / "indexattn" / "indexattn.h"
 HEADERS = sorted(CURRENT.parent.glob("*.h"))
-SKIPPED = 77
 
 # The C and C++ runtimes and OpenMP; in particular, nothing of CUDA.
 ALLOWED_LIBRARIES = r"ld-linux.*|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|gomp|omp)\.so\.\d+"
-
-APPENDED_FIELDS = """[suppress_type]
-name_regexp = ^ixa_
-has_data_member_inserted_at = end
-"""
 
 
 def run(*command, stdin=None):
@@ -55,6 +48,15 @@ def layout_expressions(source):
             yield f"sizeof((({name}*)0)->{field})"
 
 
+def typed_names(source):
+    """Each function, typedef and field with its type, as text that line breaks do not affect."""
+    source = " ".join(source.split()).replace("( ", "(")
+    yield from (each.strip() for each in functions(source).values())
+    yield from re.findall(r"typedef [^{;]*;", source)
+    for name, body in re.findall(r"struct (ixa_\w+) \{(.*?)\}", source):
+        yield from (f"{name}: {field.strip()}" for field in body.split(";")[:-1])
+
+
 class Checks:
     def __init__(self, library, flags, folder):
         self.library = Path(library).resolve()
@@ -69,13 +71,13 @@ class Checks:
         """The header's own text, without comments, macros or inline functions."""
         text = self.compile(f'#include "{header}"', "-E")
         pieces = re.findall(r'^# \d+ "(.*?)".*\n((?:(?!# ).*\n)*)', text, re.MULTILINE)
-        own = "".join(body for path, body in pieces if Path(path) in [*HEADERS, FROZEN])
+        own = "".join(body for path, body in pieces if Path(path) in [*HEADERS, *BASELINES])
         own = re.sub(r"^static inline .*?^\}", "", own, flags=re.MULTILINE | re.DOTALL)
         return own.replace('__attribute__((visibility("default"))) ', "")
 
     def freeze(self):
         lines = [line for line in self.declarations(CURRENT).splitlines() if line.strip()]
-        print("/* The first release's declarations, which every later library must still serve. */")
+        print("/* Frozen declarations, which every later library must still serve. */")
         print("#pragma once\n\n#include <dlpack/dlpack.h>\n#include <stdint.h>\n")
         print("\n".join(lines))
 
@@ -92,7 +94,9 @@ class Checks:
         exported = set(re.findall(r"^\w+ [^A] ([^@\s]+)", listing, re.MULTILINE))
         declared = set(functions(self.declarations(CURRENT)))
         require(exported == declared, f"only exported or only declared: {exported ^ declared}")
-        lost = set(functions(self.declarations(FROZEN))) - exported
+        lost = {
+            name for each in BASELINES for name in functions(self.declarations(each))
+        } - exported
         require(not lost, f"no longer exported: {lost}")
 
     def libraries(self):
@@ -103,32 +107,27 @@ class Checks:
         require("soname: [libindexattn.so.0]" in listing, "the SONAME has changed")
 
     def layout(self):
-        expressions = list(layout_expressions(self.declarations(FROZEN)))
+        require(BASELINES, "there is no baseline")
+        for baseline in BASELINES:
+            self.compare_layout(baseline)
+
+    def compare_layout(self, baseline):
+        expressions = list(layout_expressions(self.declarations(baseline)))
         prints = "".join(f'printf("{each} = %ld\\n", (long)({each}));' for each in expressions)
         program = self.folder / "layout"
         values = []
-        for header in (FROZEN, CURRENT):
+        for header in (baseline, CURRENT):
             includes = f'#include <stddef.h>\n#include <stdio.h>\n#include "{header}"\n'
             self.compile(f"{includes}int main(void) {{ {prints} }}", "-o", program)
             values.append(run(program).splitlines())
         moved = [f"{old}, now {new}" for old, new in zip(*values, strict=True) if old != new]
         require(expressions and not moved, "\n".join(["Only appending is allowed:", *moved]))
 
-    def abidiff(self):
-        """Compares the types behind every function, in stubs: abidiff needs debug information."""
-        if shutil.which("abidiff") is None:
-            print("abidiff is not installed")
-            sys.exit(SKIPPED)
-        stubs = []
-        for header in (FROZEN, CURRENT):
-            bodies = "".join(
-                f"{each} {{}}\n" for each in functions(self.declarations(header)).values()
-            )
-            stubs.append(self.folder / f"{header.stem}.so")
-            self.compile(f'#include "{header}"\n{bodies}', "-w", "-g", "-shared", "-o", stubs[-1])
-        rules = self.folder / "rules"
-        rules.write_text(APPENDED_FIELDS)
-        run("abidiff", "--no-added-syms", "--suppressions", rules, *stubs)
+    def types(self):
+        current = set(typed_names(self.declarations(CURRENT)))
+        frozen = {name for each in BASELINES for name in typed_names(self.declarations(each))}
+        changed = sorted(frozen - current)
+        require(frozen and not changed, "\n".join(["No longer declared so:", *changed]))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 /* A program compiled against the first release must go on working with today's library. */
 #include <stdio.h>
 
-#include "frozen.h"
+#include "baselines/1.h"
 
 static DLTensor tensor(void* data, uint8_t code, int32_t ndim, int64_t* shape) {
   DLTensor result = {data, {kDLCPU, 0}, ndim, {code, 32, 1}, NULL, NULL, 0};

@@ -7,6 +7,6 @@ frozen_client = executable(
 test('frozen_client', frozen_client, suite: 'abi')
 
 dlpack_flags = is_variable('dlpack_dir') ? ['-isystem', get_variable('dlpack_dir')] : []
-foreach check : ['headers', 'symbols', 'libraries', 'layout', 'abidiff']
+foreach check : ['headers', 'symbols', 'libraries', 'layout', 'types']
   test(check, find_program('python3'), args: [files('check.py'), check, indexattn_lib, dlpack_flags], suite: 'abi')
 endforeach
