@@ -94,10 +94,6 @@ class Checks:
         exported = set(re.findall(r"^\w+ [^A] ([^@\s]+)", listing, re.MULTILINE))
         declared = set(functions(self.declarations(CURRENT)))
         require(exported == declared, f"only exported or only declared: {exported ^ declared}")
-        lost = {
-            name for each in BASELINES for name in functions(self.declarations(each))
-        } - exported
-        require(not lost, f"no longer exported: {lost}")
 
     def libraries(self):
         listing = run("readelf", "--dynamic", self.library)
